@@ -2,7 +2,7 @@
 
     nox -s pins -- [--tools envdoctor,uv,dated-uv] [--only N,N] [--work FOLDER]
 
-A verdict is kept in FOLDER under the digest of its requirements, so a rerun installs only what changed.
+A verdict is kept in FOLDER under the digest of its requirements and the smoke test, so a rerun installs only what changed.
 """
 
 import argparse
@@ -117,7 +117,8 @@ def resolved(tool, python, request):
 def verdict(tool, python, requirements, work):
     pins = [line.split("  #")[0] for line in requirements.splitlines() if not line.startswith("#")]
     smoke = Path(__file__).with_name("smoke.py")
-    record = work / f"{hashlib.sha256(repr((python, pins)).encode()).hexdigest()[:16]}.json"
+    digest = hashlib.sha256(repr((python, pins, smoke.read_text())).encode())
+    record = work / f"{digest.hexdigest()[:16]}.json"
     if record.exists():
         return json.loads(record.read_text())["failure"]
     venv, file = work / f"venv-{tool}", record.with_suffix(".txt")

@@ -101,19 +101,35 @@ def training_step(folder):
 
 
 def swift_step(folder):
-    """ms-swift has trainers of its own, and patches trl's as it loads them."""
+    """`swift rlhf`, as ms-swift has trainers of its own and patches trl's as it loads them."""
     import swift
+    from tokenizers.pre_tokenizers import ByteLevel
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     if swift.__version__ >= "4":
         from swift.pipelines import rlhf_main
-        from swift.rewards import orms
-        from swift.rlhf_trainers import GRPOTrainer
     else:
-        from swift.llm import rlhf_main  # noqa: F401
-        from swift.plugin import orms
-        from swift.trainers import GRPOTrainer
-    assert GRPOTrainer and orms["accuracy"]()
-    plain_step(folder)
+        from swift.llm import rlhf_main
+    # It loads the model's own tokenizer, which for Qwen is a byte-level one.
+    tokens = [*sorted(ByteLevel.alphabet()), "<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    config = AutoConfig.from_pretrained(f"{folder}/model", vocab_size=len(tokens))
+    AutoModelForCausalLM.from_config(config).save_pretrained(f"{folder}/qwen")
+    row = {"messages": [{"role": "user", "content": "one and one"}], "solution": "$2$"}
+    for name, text in {
+        "qwen/vocab.json": json.dumps({token: number for number, token in enumerate(tokens)}),
+        "qwen/merges.txt": "#version: 0.2\n",
+        "rows.jsonl": f"{json.dumps(row)}\n" * 8,
+    }.items():
+        with open(f"{folder}/{name}", "w") as file:
+            file.write(text)
+    result = rlhf_main(
+        f"--rlhf_type grpo --model {folder}/qwen --model_type qwen2 --template qwen --torch_dtype float32"
+        f" --dataset {folder}/rows.jsonl --split_dataset_ratio 0 --reward_funcs accuracy format"
+        " --num_generations 2 --per_device_train_batch_size 2 --gradient_accumulation_steps 1"
+        " --max_completion_length 4 --max_steps 1 --use_cpu true --bf16 false --fp16 false"
+        f" --dataloader_num_workers 0 --check_model false --report_to none --output_dir {folder}/out".split()
+    )
+    assert result["global_step"] == 1
 
 
 def plain_step(folder):
