@@ -10,7 +10,7 @@ from envdoctor.facts import Need, Package, Wanted
 from envdoctor.knowledge.matrix import Matrix
 from envdoctor.pinning.plan import Plan
 from envdoctor.pinning.records import Request
-from envdoctor.pinning.uv import Uv, UvConflictError, pins_in
+from envdoctor.pinning.uv import Uv, UvConflictError
 from envdoctor.resolve.preference import shifted
 from envdoctor.resolve.world import pinned_version
 from envdoctor.rules.stack import exact_version, is_cuda_library
@@ -65,7 +65,7 @@ class Closer:
             flags = [f"--exclude-newer={shifted(cutoff, 1)}T00:00:00Z"] if cutoff else []
             flags += [f"--exclude-newer-package={name}=false" for name in sorted(timeless) if cutoff]
             try:
-                return Closed({**pins_in(self._uv.compile(roots, flags, files)), **unbuilt}, cutoff)
+                return Closed({**self._uv.resolve(roots, flags, files), **unbuilt}, cutoff)
             except UvConflictError as error:
                 conflict = error
             # One package that has no release from the era is no reason for all the others to leave it.
@@ -87,7 +87,7 @@ class Closer:
             "output-file": [f"{p.name}=={p.version}" for p in self._request.existing.values() if p.version],
         }
         try:
-            return pins_in(self._uv.compile(roots, files=files))
+            return self._uv.resolve(roots, (), files)
         except UvConflictError as error:
             raise NoSolutionError(f"no stack meets the request:\n{error}") from None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 
 from envdoctor.errors import NoSolutionError
@@ -51,24 +52,21 @@ def _closed(request: Request, chosen: Plan, matrix: Matrix) -> Pins:
     from envdoctor.pinning.closing import Closer
     from envdoctor.pinning.uv import Uv, UvConflictError
 
-    def closer() -> Closer:
-        return Closer(
-            request,
-            matrix,
-            Uv(request.platform, _options(request, chosen), request.names - matrix.packages.keys()),
-        )
+    @functools.cache
+    def closer(options: tuple[tuple[str, str], ...]) -> Closer:
+        return Closer(request, matrix, Uv(request.platform, options, request.names - matrix.packages.keys()))
 
     added: frozenset[str] = frozenset()
     errors: list[Finding] = []
     guided = True
     for _ in range(_ROUNDS):
         try:
-            closed = closer().close(chosen, added)
+            closed = closer(_options(request, chosen)).close(chosen, added)
         except UvConflictError as conflict:
             if not guided:
                 raise NoSolutionError(f"no working stack meets the request:\n{conflict}") from None
             # Something outside the matrix bounds the stack, so start from what uv can install, and repair that.
-            guided, found = False, closer().unguided()
+            guided, found = False, closer(_options(request, chosen)).unguided()
             chosen = _repaired(request, found, matrix)
             continue
         report = _checked(request, closed.versions, matrix, complete=True)

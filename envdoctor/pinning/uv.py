@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from uv import find_uv_bin
 
@@ -21,6 +22,14 @@ _QUICK_FAILURE = {"UV_HTTP_RETRIES": "1", "UV_HTTP_CONNECT_TIMEOUT": "5", "UV_HT
 _INDEXES_DIFFER = r"no wheels with a matching|no publish time|not found in the|there (is|are) no versions? of"
 _TOO_NEW = r"`([\w.-]+)` was filtered by `exclude-newer`.* published at"
 _MESSAGE_LINES = 12
+_REQUEST = "request.in"
+# Only uv's log tells what its cache lacked. Tests hold these words to the installed uv.
+_LOGGED = "uv_client=debug,uv_resolver::resolver=debug"
+_LOG_IS_ON = "Using request connect timeout"
+_CACHE_MISS = "DEBUG Sending "
+_NO_VERSION = r"No compatible version found for: ([\w.-]+)"
+
+Files = Mapping[str, Sequence[str]]  # the lines of the file that each flag names
 
 
 class UvConflictError(Exception):
@@ -52,17 +61,63 @@ class Uv:
             )
             self._environs = [main_only, environ] if mere_copies else [environ, main_only]
         self._command = [
-            *(find_uv_bin(), "pip", "compile", "-"),
+            *(find_uv_bin(), "pip", "compile"),
             *("--quiet", "--no-header", "--no-annotate", "--color=never"),
             *(f"--python={sys.executable}", "--no-python-downloads", f"--python-version={platform.python}"),
             f"--python-platform={platform.arch}-manylinux_2_{minor}",
             *(["--no-index"] if no_index else []),
         ]
+        self._refreshed: set[str] = set()  # the packages whose pages came from the index in this run
 
-    def compile(
-        self, requirements: Sequence[str], flags: Sequence[str] = (), files: Mapping[str, Sequence[str]] = {}
-    ) -> str:
-        """`files` gives the lines of the file that each flag names. Raises UvConflictError."""
+    def resolve(self, requirements: Sequence[str], flags: Sequence[str], files: Files) -> dict[str, str]:
+        """What `compile` would pin, with fewer requests where uv's cache is warm. Raises UvConflictError.
+
+        Online, uv learns of each layer of dependencies only after fetching the one above. A draft from its cache
+        names them all, so their pages can be refreshed at once. A published file's metadata never changes.
+        """
+        while draft := self._from_cache(requirements, flags, files):
+            stale = [f"{name}==={version}" for name, version in draft.items() if name not in self._refreshed]
+            if not stale:
+                return draft
+            try:
+                self.compile(stale, [*flags, "--no-deps"])
+            except UvConflictError:
+                break
+            self._refreshed.update(draft)
+        found = pins_in(self.compile(requirements, flags, files))
+        self._refreshed.update(found)
+        return found
+
+    def _from_cache(self, requirements: Sequence[str], flags: Sequence[str], files: Files) -> dict[str, str]:
+        """Empty unless the cache held all that uv looked for, as it would quietly take older releases instead."""
+        with (
+            self._prepared([*flags, "--offline"], {**files, _REQUEST: requirements}) as (command, output),
+            subprocess.Popen(
+                command,
+                env={**self._environs[0], "RUST_LOG": _LOGGED},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                encoding="utf-8",
+                errors="replace",
+            ) as process,
+        ):
+            log = []
+            for line in process.stderr or ():
+                if _CACHE_MISS in line:
+                    process.kill()
+                    return {}
+                log.append(line)
+            if process.wait():
+                return {}
+            found, text = pins_in(_text_of(output)), "".join(log)
+        # A stale page may be why a package was given up, and only those of the draft get refreshed.
+        given_up = set(re.findall(_NO_VERSION, text)) - {"Python", *found}
+        return found if _LOG_IS_ON in text and not given_up else {}
+
+    @contextlib.contextmanager
+    def _prepared(self, flags: Sequence[str], files: Files) -> Iterator[tuple[list[str], str]]:
+        """The command, and the path of its output."""
         with tempfile.TemporaryDirectory(prefix="envdoctor-") as folder:
             command = [*self._command, *flags]
             output = os.path.join(folder, "pylock.toml" if "--format=pylock.toml" in flags else "output-file")
@@ -70,8 +125,14 @@ class Uv:
                 path = os.path.join(folder, flag)
                 with open(path, "w", encoding="utf-8") as file:
                     file.write("".join(f"{line}\n" for line in lines))
-                command += [] if path == output else [f"--{flag}={path}"]
-            command.append(f"--output-file={output}")
+                command += [] if path == output else [path if flag == _REQUEST else f"--{flag}={path}"]
+            yield [*command, f"--output-file={output}"], output
+
+    def compile(
+        self, requirements: Sequence[str], flags: Sequence[str] = (), files: Mapping[str, Sequence[str]] = {}
+    ) -> str:
+        """Raises UvConflictError."""
+        with self._prepared([*flags, "-"], files) as (command, output):
             done = _run(command, requirements, self._environs[0])
             if (
                 done.returncode
@@ -81,8 +142,7 @@ class Uv:
                 if (other := _run(command, requirements, self._environs[1])).returncode == 0:
                     done, self._environs = other, self._environs[::-1]
             if done.returncode == 0:
-                with open(output, encoding="utf-8") as file:
-                    return file.read()
+                return _text_of(output)
         message = "\n".join(f"  {line.strip()}" for line in done.stderr.strip().splitlines()[:_MESSAGE_LINES])
         if re.search(
             r"Failed to fetch|error sending request|could not be queried|network was disabled", done.stderr
@@ -100,6 +160,11 @@ def _run(
     return subprocess.run(
         command, input=text, env=environ, capture_output=True, encoding="utf-8", errors="replace"
     )
+
+
+def _text_of(path: str) -> str:
+    with open(path, encoding="utf-8") as file:
+        return file.read()
 
 
 def pins_in(compiled: str) -> dict[str, str]:

@@ -24,8 +24,7 @@ def wheel(name, release):
     return data.getvalue()
 
 
-@contextlib.contextmanager
-def serving(releases, dated=True):
+def pages_of(releases, dated=True):
     pages = {}
     for name, found in releases.items():
         files = []
@@ -37,15 +36,27 @@ def serving(releases, dated=True):
                     "filename": filename,
                     "url": f"/files/{filename}",
                     "hashes": {"sha256": hashlib.sha256(content).hexdigest()},
+                    "yanked": release.yanked,
                 }
             )
             files[-1] |= {"upload-time": f"{release.date}T12:00:00Z"} if dated else {}
         pages[f"/simple/{name}/"] = json.dumps(
             {"meta": {"api-version": "1.0"}, "name": name, "files": files}
         ).encode()
+    return pages
+
+
+def serving(releases, dated=True):
+    return serving_pages(pages_of(releases, dated), [])
+
+
+@contextlib.contextmanager
+def serving_pages(pages, asked):
+    """`pages` may change meanwhile, and `asked` gains each path."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
+            asked.append(self.path)
             self.send_response(200 if self.path in pages else 404)
             self.send_header("Content-Type", "application/vnd.pypi.simple.v1+json")
             self.send_header("Content-Length", str(len(pages.get(self.path, b""))))

@@ -2,7 +2,7 @@
 
     nox -s pins -- [--tools envdoctor,uv,dated-uv] [--only N,N] [--work FOLDER]
 
-A verdict is kept in FOLDER under the digest of its requirements and the smoke test, so a rerun installs only what changed.
+A verdict is kept in FOLDER under a digest of its requirements and smoke.py, so a rerun installs only what changed.
 """
 
 import argparse
