@@ -1,18 +1,24 @@
-"""Results kept between runs. An entry is served only under the very key that it was made from."""
+"""Results kept between runs. An entry is served only under the very key that it was made from.
+
+A replayed command loads this module and little else, so it imports nothing that Python has not already loaded.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import hashlib
 import os
-import pickle
 import sys
-import zlib
-from collections.abc import Callable
-from typing import TypeVar
+from _blake2 import blake2b  # hashlib's own, without loading OpenSSL
 
-T = TypeVar("T")
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import TypeVar
+
+    T = TypeVar("T")
+
+_PACKAGE = os.path.dirname(__file__)
+_SEAL_BYTES = 16
+_code_digests: dict[str, bytes] = {}
 
 
 def tree_stamp(folder: str) -> list[tuple[str, int, int]]:
@@ -27,37 +33,56 @@ def tree_stamp(folder: str) -> list[tuple[str, int, int]]:
     return stamp
 
 
-_code_stamp = functools.cache(tree_stamp)
-
-
-def _digest(value: object) -> str:
-    # Only digests are stored, because a key may hold a user's credentials.
-    return hashlib.blake2b(repr(value).encode(errors="backslashreplace"), digest_size=16).hexdigest()
+def digest(value: object) -> bytes:
+    """Only digests of keys are stored, because a key may hold a user's credentials."""
+    return blake2b(repr(value).encode(errors="backslashreplace"), digest_size=_SEAL_BYTES).digest()
 
 
 def cache_folder() -> str:
-    if folder := os.environ.get("ENVDOCTOR_CACHE_DIR"):
-        return folder
-    import platformdirs
-
-    return platformdirs.user_cache_dir("envdoctor")
+    shared = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.environ.get("ENVDOCTOR_CACHE_DIR") or os.path.join(shared, "envdoctor")
 
 
-def cached(slot: str, key: object, compute: Callable[[], T], code: str = os.path.dirname(__file__)) -> T:
-    """`compute()`, or what it gave when `slot` last had a key of this repr and the same files in `code`."""
-    full_key = _digest((key, sys.version, _code_stamp(code)))
-    path = os.path.join(cache_folder(), _digest((slot, code)))
-    with contextlib.suppress(Exception), open(path, "rb") as file:
-        checksum, payload = file.read(4), file.read()
-        if checksum == zlib.crc32(payload).to_bytes(4, "big"):
-            stored_key, stored = pickle.loads(payload)
-            if stored_key == full_key:
-                return stored  # type: ignore[no-any-return]
+class Entry:
+    """The bytes that `slot` holds for a key of this repr and the present files in `code`."""
+
+    def __init__(self, slot: object, key: object, code: str = _PACKAGE) -> None:
+        if code not in _code_digests:
+            _code_digests[code] = digest(tree_stamp(code))
+        self._key = digest((key, sys.version, _code_digests[code]))
+        self._path = os.path.join(cache_folder(), digest((slot, code)).hex())
+
+    def _seal(self, payload: bytes) -> bytes:
+        """Fails to match for another key and for a damaged file alike."""
+        return blake2b(payload, key=self._key, digest_size=_SEAL_BYTES).digest()
+
+    def read(self) -> bytes | None:
+        try:
+            with open(self._path, "rb") as file:
+                seal, payload = file.read(_SEAL_BYTES), file.read()
+        except OSError:
+            return None
+        return payload if seal == self._seal(payload) else None
+
+    def write(self, payload: bytes) -> None:
+        try:
+            os.makedirs(os.path.dirname(self._path), mode=0o700, exist_ok=True)
+            with open(f"{self._path}.{os.getpid()}", "wb") as partial:
+                partial.write(self._seal(payload) + payload)
+            os.replace(partial.name, self._path)
+        except OSError:
+            return  # an unwritable cache only costs time
+
+
+def cached(slot: str, key: object, compute: Callable[[], T], code: str = _PACKAGE) -> T:
+    """`compute()`, or what it gave when `slot` last had this key."""
+    import contextlib
+    import pickle
+
+    entry = Entry(slot, key, code)
+    if stored := entry.read():
+        with contextlib.suppress(Exception):  # it may name a class from outside `code` that has changed
+            return pickle.loads(stored)  # type: ignore[no-any-return]
     value = compute()
-    payload = pickle.dumps((full_key, value))
-    with contextlib.suppress(OSError):
-        os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
-        with open(f"{path}.{os.getpid()}", "wb") as partial:
-            partial.write(zlib.crc32(payload).to_bytes(4, "big") + payload)
-        os.replace(partial.name, path)
+    entry.write(pickle.dumps(value))
     return value

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from envdoctor.errors import InputError
 from envdoctor.facts import Facts, Severity
-from envdoctor.knowledge.matrix import Matrix, load_matrix, matrix_stamp
+from envdoctor.knowledge.matrix import Matrix, checkout_folder, load_matrix
 from envdoctor.knowledge.rule import Rule
 from envdoctor.target import aimed_at, target_facts
 
+_FILE_NAMES = ("envdoctor.toml", "pyproject.toml")
 _TARGET_KEYS = ("gpu", "driver", "python-version", "model")
 _TYPES: Mapping[str, type] = {
     **dict.fromkeys((*_TARGET_KEYS, "rules", "fail-on"), str),
@@ -61,11 +62,14 @@ class Config(NamedTuple):
             cached(f"rules {os.path.abspath(folder)}", self.rules_stamp(), lambda: _own_rules(folder, matrix))
         )
 
+    def rule_folders(self) -> list[str]:
+        """A checkout's matrix and the team's own rules. A wheel's matrix lies with the code."""
+        return [folder for folder in (checkout_folder(), self.rules_folder) if folder]
+
     def rules_stamp(self) -> object:
-        """Changes with the matrix and with the team's own rules."""
         from envdoctor.cache import tree_stamp
 
-        return matrix_stamp(), self.rules_folder and tree_stamp(self.rules_folder)
+        return [*map(tree_stamp, self.rule_folders())]
 
 
 def _own_rules(folder: str, matrix: Matrix) -> list[Rule]:
@@ -79,18 +83,21 @@ def _own_rules(folder: str, matrix: Matrix) -> list[Rule]:
     return [rule._replace(examples={}) for rule in rules.values()]
 
 
-def find_config(start: str = ".") -> Config:
-    """The nearest settings at or above `start`, up to the root of its repository."""
+def config_places(start: str) -> Iterator[str]:
+    """Where settings or the repository's root may be, from `start` up to that root."""
     folder = os.path.abspath(start)
     while True:
-        for name in ("envdoctor.toml", "pyproject.toml"):
-            path = os.path.join(folder, name)
-            if os.path.isfile(path) and (config := read_config(os.path.relpath(path))):
-                return config
+        yield from (os.path.join(folder, name) for name in (*_FILE_NAMES, ".git"))
         parent = os.path.dirname(folder)
         if parent == folder or os.path.exists(os.path.join(folder, ".git")):
-            return Config()
+            return
         folder = parent
+
+
+def find_config(start: str = ".") -> Config:
+    """The nearest settings at or above `start`."""
+    paths = (path for path in config_places(start) if path.endswith(_FILE_NAMES) and os.path.isfile(path))
+    return next(filter(None, (read_config(os.path.relpath(path)) for path in paths)), Config())
 
 
 def read_config(path: str) -> Config | None:

@@ -31,6 +31,14 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message} (see `{self.prog} --help`)")
 
 
+def parsed(arguments: list[str]) -> argparse.Namespace:
+    if not arguments or arguments[0] not in COMMANDS:
+        top_parser().parse_args(arguments)
+        raise InputError("the command must come first (see `envdoctor --help`)")
+    whole = argparse.Namespace(command_line=arguments)
+    return command_parser(arguments[0]).parse_intermixed_args(arguments[1:], whole)
+
+
 def command_parser(command: str) -> argparse.ArgumentParser:
     parser = _Parser(prog=f"envdoctor {command}", description=COMMANDS[command], allow_abbrev=False)
     module = importlib.import_module(f"envdoctor.cli.{command}")

@@ -6,43 +6,47 @@ import gc
 import io
 import os
 import sys
-from collections.abc import Sequence
 
-from envdoctor.cli.commands import COMMANDS, command_parser, top_parser
-from envdoctor.errors import EnvdoctorError, InputError
-from envdoctor.report.escape import printable
+from envdoctor.cli.replay import replay
+from envdoctor.errors import EnvdoctorError
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: list[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        if not arguments or arguments[0] not in COMMANDS:
-            top_parser().parse_args(arguments)
-            raise InputError("the command must come first (see `envdoctor --help`)")
-        args = command_parser(arguments[0]).parse_intermixed_args(arguments[1:])
-        status: int = args.run(args)
+        status = 0 if replay(arguments) else _run(arguments)
         sys.stdout.flush()
         return status
     except EnvdoctorError as error:
         from envdoctor.redaction import redact
 
-        print("envdoctor:", "\n".join(map(printable, redact(str(error)).split("\n"))), file=sys.stderr)
+        _complain(*redact(str(error)).split("\n"))
         return error.exit_status
     except BrokenPipeError:
         _silence_stdout()
         return 141
     except OSError as error:
-        print(
-            "envdoctor:",
-            printable(": ".join(map(str, filter(None, (error.filename, error.strerror or error))))),
-            file=sys.stderr,
-        )
+        _complain(": ".join(map(str, filter(None, (error.filename, error.strerror or error)))))
         _silence_stdout()
         return 2
     except KeyboardInterrupt:
         return 130
+
+
+def _run(arguments: list[str]) -> int:
+    from envdoctor.cli.commands import parsed
+
+    args = parsed(arguments)
+    status: int = args.run(args)
+    return status
+
+
+def _complain(*lines: str) -> None:
+    from envdoctor.report.escape import printable
+
+    print("envdoctor:", "\n".join(map(printable, lines)), file=sys.stderr)
 
 
 def _silence_stdout() -> None:

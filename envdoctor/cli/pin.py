@@ -10,12 +10,13 @@ import sys
 from envdoctor.api import pin_with
 from envdoctor.cli import options
 from envdoctor.cli.output import write_output
+from envdoctor.cli.replay import Grounds, may_replay, record
+from envdoctor.config import Config
 from envdoctor.errors import InputError
 from envdoctor.facts import Fact, Facts
 from envdoctor.knowledge.catalog import ARCHES
 from envdoctor.pinning.records import Pins
-from envdoctor.report.escape import printable
-from envdoctor.report.pins import header, render_changes, render_requirements, render_stripped_urls
+from envdoctor.report.pins import header, render_remarks, render_requirements
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,23 +63,26 @@ def run(args: argparse.Namespace) -> int:
         key: Fact(value) for key, value in (("host.arch", args.arch), ("host.glibc", args.glibc)) if value
     }
     config = config._replace(stated=config.stated.overlaid(Facts(values=host)))
+    grounds = _grounds(args, config)
     pins = pin_with(
         args.requirements, args.files, config, python=args.python, offline=args.offline, upgrade=args.upgrade
     )
-    write_output(_rendered(pins, args, bool(locking)), args.output)
-    sys.stderr.write(render_changes(pins) + render_stripped_urls(pins))
-    for finding in pins.report.findings:
-        if finding.severity == "warning":
-            print(printable(f"warning[{finding.rule}]: {finding.message}"), file=sys.stderr)
-    for gap in pins.report.unchecked:
-        if not gap.is_unstated_target:
-            print(printable(f"unchecked: {gap.what} ({gap.why})"), file=sys.stderr)
-    if pins.complete and not pins.cutoff:
-        print(
-            "No dated solution was found on this index: packages outside the matrix are today's.",
-            file=sys.stderr,
-        )
+    result, remarks = _rendered(pins, args, bool(locking)), render_remarks(pins)
+    write_output(result, args.output)
+    sys.stderr.write(remarks)
+    if grounds:
+        record(args.command_line, grounds, result, remarks)
     return 0
+
+
+def _grounds(args: argparse.Namespace, config: Config) -> Grounds | None:
+    """Taken before the work, so that a file that changes meanwhile is seen to have changed."""
+    if args.output or not may_replay(args.command_line):
+        return None
+    from envdoctor.pinning.grounds import deciding_files
+
+    files = deciding_files(args.requirements, args.files, config, args.python)
+    return None if files is None else Grounds(files, config.rule_folders())
 
 
 def _rendered(pins: Pins, args: argparse.Namespace, locking: bool) -> str:

@@ -124,12 +124,11 @@ def _checkout_section(name: str) -> Any:
     return json.loads(_checkout_group(name.partition(".")[0])[name])
 
 
-def matrix_stamp() -> object:
-    """Changes with the matrix of a checkout. The cache itself watches a wheel's, which lies beside the code."""
-    return None if os.path.isdir(_COMPILED) else [_source_stamp(group) for group in _SOURCES_OF_GROUP]
+def checkout_folder() -> str | None:
+    return None if os.path.isdir(_COMPILED) else _SOURCE
 
 
 @functools.cache
 def load_matrix() -> Matrix:
     """The wheel's matrix or, in a checkout, the matrix folder as it stands."""
-    return Matrix(functools.cache(_shipped_section if os.path.isdir(_COMPILED) else _checkout_section))
+    return Matrix(functools.cache(_checkout_section if checkout_folder() else _shipped_section))

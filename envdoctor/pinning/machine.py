@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 
 from envdoctor.facts import Fact, Facts
@@ -13,16 +14,26 @@ _LASTING = ("gpu.", "driver", "host.arch", "host.glibc", "python")
 def lasting(facts: Facts) -> Facts:
     """The facts about a machine that choose a build, without the settings of the moment."""
     values = {key: fact for key, fact in facts.values.items() if key.startswith(_LASTING)}
+    values.pop("gpu.fabric", None)  # it comes up after each boot, and no version mends it
     return Facts(gpus=facts.gpus or None, values=values)
+
+
+def _this_machine() -> Facts:
+    from envdoctor.probes.gpus import gpu_facts
+    from envdoctor.probes.libc import glibc_version
+    from envdoctor.probes.nvml import asking_nvml
+
+    host = {"host.arch": os.uname().machine, "host.glibc": glibc_version()}
+    with asking_nvml(os.environ) as answer:
+        gpus = gpu_facts(answer(), os.environ)
+    return gpus.overlaid(Facts(values={key: Fact(value) for key, value in host.items() if value}))
 
 
 def machine_to_pin_for(stated: Facts, python: str | None) -> Facts:
     """The stated target, on this machine unless it names a GPU of its own."""
     seen = Facts()
     if stated.gpus is None and sys.platform == "linux":
-        from envdoctor.probes.machine import probe_machine
-
-        seen = lasting(probe_machine())
+        seen = lasting(_this_machine())
     if "python" not in stated.values:
         from envdoctor.probes.interpreter import describe, find_python
 

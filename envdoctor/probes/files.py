@@ -30,11 +30,13 @@ def stamp_of(path: str) -> tuple[int, int, int] | None:
     return status.st_ino, status.st_size, max(status.st_ctime_ns, status.st_mtime_ns)
 
 
-def which(program: str, search_path: str) -> str | None:
-    """Like shutil.which, which is slow to import and would also look in the current folder."""
+def program_places(program: str, search_path: str) -> list[str]:
+    """Unlike shutil.which, which is also slow to import, this never looks in the current folder."""
     suffix = ".exe" if os.name == "nt" and not program.endswith(".exe") else ""
-    for folder in filter(os.path.isabs, search_path.split(os.pathsep)):
-        path = os.path.join(folder, program + suffix)
-        if os.path.isfile(path) and os.access(path, os.X_OK):
-            return path
-    return None
+    folders = filter(os.path.isabs, search_path.split(os.pathsep))
+    return [os.path.join(folder, program + suffix) for folder in folders]
+
+
+def which(program: str, search_path: str) -> str | None:
+    places = program_places(program, search_path)
+    return next((path for path in places if os.path.isfile(path) and os.access(path, os.X_OK)), None)

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 from envdoctor.facts import Value
 from envdoctor.probes.files import names_in, text_of
+from envdoctor.probes.libc import glibc_version
 
 _CAP_IPC_LOCK, _CAP_SYS_NICE = 14, 23
 _REMOTE_FILE_SYSTEMS = re.compile(
@@ -76,13 +77,6 @@ def cache_folders(environ: Mapping[str, str]) -> dict[str, str]:
 def _find(pattern: str, text: str) -> str | None:
     match = re.search(pattern, text, re.M)
     return match[1] if match else None
-
-
-def glibc_version() -> str | None:
-    try:
-        return (os.confstr("CS_GNU_LIBC_VERSION") or "").partition(" ")[2] or None
-    except (AttributeError, ValueError, OSError):  # Windows, macOS or musl
-        return None
 
 
 def _size_mib(folder: str) -> int | float:

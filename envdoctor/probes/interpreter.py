@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from envdoctor.cache import cached
 from envdoctor.errors import InputError
-from envdoctor.probes.files import names_in, stamp_of, text_of, which
+from envdoctor.probes.files import names_in, program_places, stamp_of, text_of
 
 _DEADLINE_SECONDS = 60
 _STARTUP_VARIABLES = (
@@ -64,42 +64,66 @@ class Interpreter(NamedTuple):
 
 def find_python(explicit: str | None = None) -> str:
     """The named Python, or else that of the activated environment, of ./.venv, or on PATH."""
-    search_path = os.environ.get("PATH", os.defpath)
+    on_path = set(_on_path(explicit))
+    for path in python_places(explicit):
+        if os.path.isfile(path) and (path not in on_path or os.access(path, os.X_OK)):
+            return os.path.abspath(path)
     if explicit:
-        path = os.path.expanduser(explicit)
-        found = None if os.path.dirname(path) else which(path, search_path)
-        if not (found := found or (path if os.path.isfile(path) else _python_in(path))):
-            raise InputError("no such Python interpreter or environment", explicit)
-        return os.path.abspath(found)
-
-    activated = [os.environ.get("VIRTUAL_ENV"), os.environ.get("CONDA_PREFIX")]
-    if os.environ.get("CONDA_DEFAULT_ENV") == "base":  # conda activates it in every shell, unasked
-        activated.insert(1, ".venv")
-    for prefix in filter(None, [*activated, ".venv"]):
-        if found := _python_in(prefix):
-            return os.path.abspath(found)
-    if found := which("python", search_path) or which("python3", search_path):
-        return found
+        raise InputError("no such Python interpreter or environment", explicit)
     raise InputError("no Python environment found: activate one, or name it with --python")
 
 
-def _python_in(prefix: str) -> str | None:
+def python_places(explicit: str | None) -> list[str]:
+    """Where `find_python` looks, in order."""
+    if explicit:
+        path = os.path.expanduser(explicit)
+        return [*_on_path(explicit), path, *_within(path)]
+    activated = [os.environ.get("VIRTUAL_ENV"), os.environ.get("CONDA_PREFIX")]
+    if os.environ.get("CONDA_DEFAULT_ENV") == "base":  # conda activates it in every shell, unasked
+        activated.insert(1, ".venv")
+    return [
+        *(path for prefix in (*activated, ".venv") if prefix for path in _within(prefix)),
+        *_on_path(None),
+    ]
+
+
+def _on_path(explicit: str | None) -> list[str]:
+    names = ("python", "python3") if not explicit else () if os.path.dirname(explicit) else (explicit,)
+    return [path for name in names for path in program_places(name, os.environ.get("PATH", os.defpath))]
+
+
+def _within(prefix: str) -> list[str]:
     places = ("bin/python", "bin/python3", "Scripts/python.exe", "python.exe")
-    return next(filter(os.path.isfile, (os.path.join(prefix, place) for place in places)), None)
+    return [os.path.join(prefix, place) for place in places]
+
+
+def venv_config(python: str) -> str:
+    return os.path.join(os.path.dirname(os.path.dirname(python)), "pyvenv.cfg")
+
+
+def _startup(python: str) -> object:
+    variables = [os.environ.get(name) for name in _STARTUP_VARIABLES]
+    system = os.uname()[2:] if hasattr(os, "uname") else None
+    return stamp_of(python), stamp_of(venv_config(python)), variables, system
+
+
+def _first_answer(python: str, ask: Callable[[str], Interpreter]) -> Interpreter:
+    return cached(f"sites {python}", _startup(python), lambda: ask(python))
+
+
+def is_wrapper(python: str, ask: Callable[[str], Interpreter] | None = None) -> bool:
+    """Such as pyenv's, which may choose another Python each time."""
+    return stamp_of(_first_answer(python, ask or _ask).executable) != stamp_of(python)
 
 
 def describe(python: str) -> Interpreter:
-    ask = functools.cache(lambda: _ask(python))
-    config = os.path.join(os.path.dirname(os.path.dirname(python)), "pyvenv.cfg")
-    startup = [os.environ.get(name) for name in _STARTUP_VARIABLES]
-    key = (stamp_of(python), stamp_of(config), startup, os.uname()[2:] if hasattr(os, "uname") else None)
-
-    # The files that extend sys.path are known only once the interpreter has said where its sites are.
-    interpreter = cached(f"sites {python}", key, ask)
-    if stamp_of(interpreter.executable) == stamp_of(python):
-        interpreter = cached(f"interpreter {python}", (key, list(map(_site_stamp, interpreter.sites))), ask)
-    else:  # a wrapper such as pyenv's, which may choose another Python each time
-        interpreter = ask()
+    ask = functools.cache(_ask)
+    if is_wrapper(python, ask):
+        interpreter = ask(python)
+    else:
+        # The files that extend sys.path are known only once the interpreter has said where its sites are.
+        sites = [*map(_site_stamp, _first_answer(python, ask).sites)]
+        interpreter = cached(f"interpreter {python}", (_startup(python), sites), lambda: ask(python))
 
     added = [
         os.path.abspath(folder)

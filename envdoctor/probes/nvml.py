@@ -23,17 +23,17 @@ def _library_folders(environ: Mapping[str, str]) -> Iterator[str]:
     return filter(os.path.isabs, environ.get("LD_LIBRARY_PATH", "").split(":"))
 
 
-def has_driver(environ: Mapping[str, str]) -> bool:
+def driver_signs(environ: Mapping[str, str]) -> list[str]:
+    """Any one of these files shows that there is a driver to ask."""
     if sys.platform == "win32":
-        return os.path.exists(os.path.join(environ.get("WINDIR", "C:/Windows"), "System32", "nvml.dll"))
-    folders = _library_folders(environ)
-    return any(map(os.path.exists, [*_DRIVER_SIGNS, *(f"{folder}/libnvidia-ml.so.1" for folder in folders)]))
+        return [os.path.join(environ.get("WINDIR", "C:/Windows"), "System32", "nvml.dll")]
+    return [*_DRIVER_SIGNS, *(f"{folder}/libnvidia-ml.so.1" for folder in _library_folders(environ))]
 
 
 @contextlib.contextmanager
 def asking_nvml(environ: Mapping[str, str]) -> Iterator[Callable[[], Answer | None]]:
     """Starts the child, and gives a function that waits for its answer: None where there is no driver."""
-    if not has_driver(environ):
+    if not any(map(os.path.exists, driver_signs(environ))):
         yield lambda: None
         return
     import json

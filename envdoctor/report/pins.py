@@ -99,7 +99,19 @@ def _unpinned(pins: Pins) -> Iterator[Wanted]:
     yield from (limit for limit in request.limits if limit.name in {one.name for one in lines})
 
 
-def render_changes(pins: Pins) -> str:
+def render_remarks(pins: Pins) -> str:
+    """What goes to stderr beside the pins."""
+    findings, gaps = pins.report.findings, pins.report.unchecked
+    lines = [
+        *(f"warning[{each.rule}]: {each.message}" for each in findings if each.severity == "warning"),
+        *(f"unchecked: {gap.what} ({gap.why})" for gap in gaps if not gap.is_unstated_target),
+    ]
+    if pins.complete and not pins.cutoff:
+        lines.append("No dated solution was found on this index: packages outside the matrix are today's.")
+    return _changes(pins) + _stripped_urls(pins) + "".join(f"{printable(line)}\n" for line in lines)
+
+
+def _changes(pins: Pins) -> str:
     """A diff against the environment or file that the request started from."""
     before = {name: package.version for name, package in pins.request.existing.items() if not package.url}
     if not before:
@@ -123,7 +135,7 @@ def _is_same(old: str, new: str) -> bool:
     )
 
 
-def render_stripped_urls(pins: Pins) -> str:
+def _stripped_urls(pins: Pins) -> str:
     urls = (*(one.url for one in pins.request.verbatim), *(value for _, value in pins.options))
     stripped = (shareable_url(url) for url in urls if url and shareable_url(url) != url)
     return "".join(

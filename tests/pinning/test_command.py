@@ -43,7 +43,7 @@ def index(monkeypatch, tmp_path):
         monkeypatch.delenv(name)
     monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
     monkeypatch.setenv("UV_NO_CONFIG", "1")
-    monkeypatch.setattr("envdoctor.config.matrix_stamp", lambda: str(tmp_path))
+    monkeypatch.setattr("envdoctor.config.Config.rules_stamp", lambda _: str(tmp_path))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
     use_rules(monkeypatch, RULES)

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from envdoctor.errors import InputError
 from envdoctor.probes import nvml
-from envdoctor.probes.gpus import visible_cards
-from envdoctor.probes.machine import probe_machine
+from envdoctor.probes.gpus import gpu_facts, visible_cards
+from envdoctor.probes.machine import probe_host
 
 V100 = "Tesla V100-SXM2-32GB,7,0,32768,"
 T4 = "Tesla T4,7,5,15360,"
@@ -27,6 +27,11 @@ def build(folder, *flags):
         ["gcc", "-shared", "-fPIC", *flags, "-o", folder / "libnvidia-ml.so.1", source], check=True
     )
     return str(folder)
+
+
+def probe_machine(environ):
+    with nvml.asking_nvml(environ) as answer:
+        return probe_host(environ).overlaid(gpu_facts(answer(), environ))
 
 
 @pytest.fixture(scope="module")

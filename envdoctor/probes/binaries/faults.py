@@ -14,7 +14,7 @@ from envdoctor.knowledge.versions import numbers, parse
 from envdoctor.probes.binaries import Compiled, Layout, cuda_library
 from envdoctor.probes.binaries.loader import Loader, linkage_of
 from envdoctor.probes.binaries.nccl import read_nccl
-from envdoctor.probes.host import glibc_version
+from envdoctor.probes.libc import glibc_version
 
 # The driver's libraries are left out: their absence means no GPU, which is reported elsewhere.
 _CUDA_LIBRARY = re.compile(r"lib(?!cuda\.so|nvidia-)(cu|nv|nccl)")
