@@ -56,7 +56,9 @@ def test_checking_a_requirements_file_loads_nothing_heavy(tmp_path):
     loaded = subprocess.run(
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True
     )
-    assert {"yaml", "tree_sitter", "rich", "pysat", "pynvml", "uv"} & set(loaded.stdout.split()) == set()
+    assert {"yaml", "tree_sitter", "rich", "pysat", "pynvml", "uv", "packaging"} & set(
+        loaded.stdout.split()
+    ) == set()
 
 
 def test_links_between_the_docs_resolve():

@@ -13,13 +13,14 @@ from typing import Any
 import tomli
 
 from envdoctor.errors import InputError
+from envdoctor.facts import NCCL_WHEELS
 from envdoctor.knowledge.catalog import Catalog, mask_in
 from envdoctor.knowledge.catalog_compiler import compile_catalog
-from envdoctor.knowledge.conditions import MaskOf, parse_condition
+from envdoctor.knowledge.conditions import MaskOf, parse_condition, tests_of
 from envdoctor.knowledge.extras import supported_ranges
 from envdoctor.knowledge.links import link_rules, name_index
 from envdoctor.knowledge.releases import read_releases
-from envdoctor.knowledge.rule import Rule
+from envdoctor.knowledge.rule import CONDITION_FIELDS, Rule
 from envdoctor.knowledge.rule_files import compile_fields, read_rules, rule_paths
 
 Sections = dict[str, Any]
@@ -101,7 +102,17 @@ def _rules(source: Path) -> Sections:
     rules, faults = read_rules(rule_paths([source / "rules"]), _mask_of(source))
     if faults:
         raise InputError("\n".join(faults))
-    return {"rules": [rule[: Rule._fields.index("examples")] for rule in rules.values()]}
+    conditions = [getattr(rule, field) for rule in rules.values() for field in CONDITION_FIELDS]
+    ranges = sorted(
+        {test[2] for test, _ in tests_of(["and", *conditions]) if test[:2] == ["package", "nccl"]}
+    )
+    return {
+        "rules": [rule[: Rule._fields.index("examples")] for rule in rules.values()],
+        # "nccl" stands for several wheels, so its tests cannot hold a mask as the others do.
+        "rules.nccl": {
+            wheel: {each: _mask_of(source)(wheel, each) for each in ranges} for wheel in NCCL_WHEELS
+        },
+    }
 
 
 def _links(source: Path) -> Sections:

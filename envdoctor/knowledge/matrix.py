@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from envdoctor.facts import NCCL_WHEELS
 from envdoctor.knowledge.catalog import Catalog
 from envdoctor.knowledge.hardware import Hardware
 from envdoctor.knowledge.rule import Rule
@@ -63,7 +64,10 @@ class Matrix:
 
     def catalog(self, name: str) -> Catalog | None:
         if name not in self._catalogs and name in self.packages:
-            self._catalogs[name] = Catalog(name, self.section(f"catalogs.{name}"))
+            table = self.section(f"catalogs.{name}")
+            if name in NCCL_WHEELS:
+                table["masks"] |= self.section("rules.nccl")[name]
+            self._catalogs[name] = Catalog(name, table)
         return self._catalogs.get(name)
 
     def depth(self, name: str) -> int:

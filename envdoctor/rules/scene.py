@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from envdoctor.facts import UNKNOWN, Fact, Facts, Gpu, Job, Package, Value
@@ -25,7 +25,7 @@ class Scene(NamedTuple):
     values: Mapping[str, Fact]
     closed: frozenset[str]
     positions: Mapping[str, int]  # of the packages whose release the matrix holds
-    covered: Container[str]  # the matrix's packages
+    matrix: Matrix
     has_development_build: bool
     leaning: int | None = None  # take development builds as before (0) or at (1) their release
 
@@ -59,7 +59,7 @@ class Scene(NamedTuple):
         if package.version is None:
             return None
         if not versions.is_development(package.version):
-            return versions.satisfies(versions.public(package.version), specifier)
+            return self.matrix.admits(package.name, versions.public(package.version), specifier)
         sides = [versions.satisfies(version, specifier) for version in versions.neighbours(package.version)]
         if self.leaning is not None:
             return sides[self.leaning]
@@ -67,7 +67,7 @@ class Scene(NamedTuple):
 
     def is_absent(self, name: str) -> bool:
         if self.facts.coverage == "predicted":
-            return name in self.covered or name == "nccl"
+            return name in self.matrix.packages or name == "nccl"
         return self.facts.coverage == "all" and name not in self.facts.omitted
 
     def reading(self, key: str) -> tuple[Value] | bool | None:
@@ -141,9 +141,7 @@ def stack_scene(facts: Facts, matrix: Matrix) -> Scene:
             if not catalog.prereleases >> position & 1:
                 positions[name] = position
     unplaced = (package.version or "" for name, package in facts.packages.items() if name not in positions)
-    return Scene(
-        facts, values, facts.closed, positions, matrix.packages, any(map(versions.is_development, unplaced))
-    )
+    return Scene(facts, values, facts.closed, positions, matrix, any(map(versions.is_development, unplaced)))
 
 
 def distinct_gpus(facts: Facts) -> list[Gpu]:
