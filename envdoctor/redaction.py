@@ -7,7 +7,11 @@ import re
 HIDDEN = "****"
 
 # Patterns are compiled on first use, as most runs have nothing to hide.
-_USERINFO = r"(?<=://)(?:[^/\s]*|[^/\s:@]+:(?!\d*/)[^\s@]{1,200})@"
+_HOST = r"(?:(?!v?\d)(?:[\w-]+\.)+[a-z]{2,}|\d+(?:\.\d+){3})(?![\w.-])|[\w-]+(?::\d|/simple)"
+# "a:1/b@c" is a port, a path and a git ref, unless c can only be a host.
+_USERINFO = (
+    rf"(?<=://)(?:[^/\s]*@|[^/\s:@]+:(?:(?!\d*/)[^\s@]{{1,200}}@|[^\s@]{{1,200}}(?<!\.git)@(?={_HOST})))"
+)
 _BARE_USERINFO = (
     r"(?<![\w.%-])[\w.%-]+:[^\s:@/]{1,200}@(?=[\w.-]+(?::\d+)?/)"  # the scheme mistyped or left out
 )

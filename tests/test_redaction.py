@@ -13,6 +13,12 @@ from envdoctor.redaction import is_secret_name, redact, redact_url
         ("git+https://s3cret@host.example/a/b.git@v1#egg=b", "git+https://host.example/a/b.git@v1#egg=b"),
         ("https://host.example/a.whl?Signature=s3cret&x=1#sha256=ab", "https://host.example/a.whl#sha256=ab"),
         ("https://host.example/t/ab-0123456789abcdef01234567/team", "https://host.example/t/****/team"),
+        ("https://me:12/s3cret@host.example/simple", "https://host.example/simple"),
+        ("https://me:/s3cret@10.0.0.2:8080/simple", "https://10.0.0.2:8080/simple"),
+        ("https://me:7/s3cret@mirror/simple", "https://mirror/simple"),
+        ("git+https://host.example:8443/a/b@release/v1", "git+https://host.example:8443/a/b@release/v1"),
+        ("git+https://host.example:8443/a/b@v1.0.dev", "git+https://host.example:8443/a/b@v1.0.dev"),
+        ("git+https://host.example:8443/a/b.git@my.fix", "git+https://host.example:8443/a/b.git@my.fix"),
         ("git+https://host.example/a/b.git@main", "git+https://host.example/a/b.git@main"),
     ],
 )
@@ -63,6 +69,6 @@ def test_names():
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)
-@given(st.text("ab@:+%=-_.!$", min_size=1))
+@given(st.text("ab1@:+%=-_.!$", min_size=1) | st.text("ab1/:+%=-_.!$", min_size=1))
 def test_any_password_goes(password):
     assert redact(f"https://me:{password}@host.example/simple") == "https://host.example/simple"
