@@ -91,6 +91,7 @@ def may_install(text: str) -> bool:
     words = (
         "install",
         "uv sync",
+        "uv add",
         "poetry sync",
         "pip sync",
         "conda create",

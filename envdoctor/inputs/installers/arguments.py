@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from envdoctor.inputs.requirements import SHORT_OPTIONS, VALUED_OPTIONS
 from envdoctor.inputs.shell.state import Word
+from envdoctor.redaction import is_secret_name
 
 _ALIASES = {
     **SHORT_OPTIONS,
@@ -43,9 +44,10 @@ _VALUED = VALUED_OPTIONS | {
     "--project", "--config-file", "--color", "--no-install-package", "--uploaded-prior-to",
     "--python-preference", "--prompt", "--channel", "--solver", "--depth", "--jobs", "--excludes",
     "--no-group", "--no-extra", "--package", "--without",
-    "--log-file", "--exclude-newer-package",
+    "--log-file", "--exclude-newer-package", "--optional", "--tag", "--rev", "--marker", "--bounds",
 }  # fmt: skip
 _WRAPPERS = frozenset({"sudo", "env", "time", "nohup", "exec", "command", "nice", "timeout", "srun", "retry"})
+_NAMES_SOMETHING = r"-[EHin]*[ug]|--(user|group|unset)"  # a user, a group or a variable
 
 
 class Arguments(NamedTuple):
@@ -67,7 +69,8 @@ def split_arguments(words: Sequence[Word]) -> Arguments:
             arguments.positional.append(word)
             continue
         for name, value in _options_in(word.text):
-            takes_next = name in _VALUED and value is None
+            # Whatever follows --token or the like is no package, even where the installer has no such option.
+            takes_next = value is None and (name in _VALUED or is_secret_name(name))
             given = next(remaining, Word("", word.line)) if takes_next else Word(value or "", word.line)
             arguments.options.setdefault(name, []).append(given)
     return arguments
@@ -90,5 +93,10 @@ def unwrapped(words: Sequence[Word]) -> Sequence[Word]:
     """The command without `sudo -E`, `env A=1`, `timeout 600` and the like before it."""
     if words[0].text not in _WRAPPERS:
         return words
-    is_prefix = (word.text in _WRAPPERS or re.match(r"[-\d]|\w+=", word.text) for word in words)
-    return next((words[index:] for index, skipped in enumerate(is_prefix) if not skipped), words)
+    index, wrapper = 0, ""
+    while index < len(words) and (
+        words[index].text in _WRAPPERS or re.match(r"[-\d]|\w+=", words[index].text)
+    ):
+        wrapper = words[index].text if words[index].text in _WRAPPERS else wrapper
+        index += 2 if wrapper in ("sudo", "env") and re.fullmatch(_NAMES_SOMETHING, words[index].text) else 1
+    return words[index:] or words

@@ -15,7 +15,7 @@ from envdoctor.inputs.installers.arguments import Arguments, split_arguments, un
 from envdoctor.inputs.installers.places import Places
 from envdoctor.inputs.installers.requests import Request
 from envdoctor.inputs.installers.scenarios import Step, scenarios
-from envdoctor.inputs.requirements import RequirementsReader, unseen
+from envdoctor.inputs.requirements import RequirementsReader, combined, unseen
 from envdoctor.inputs.shell.reader import MAX_STEPS, Branch, Command, read_commands
 from envdoctor.inputs.shell.state import Word
 from envdoctor.inputs.text import read_text
@@ -182,16 +182,26 @@ class Session:
         elif action == "sync":
             self._python(arguments.text("--python"), command)
             self._add(self._request(command, arguments).sync("uv.lock", self._version()), command)
+        elif action == "add" and {"--no-sync", "--frozen", "--script"}.isdisjoint(arguments.options):
+            self._uv_add(command, arguments)
+        elif action == "run" and (inner := _from_installer(rest)):
+            self._command(command, inner)
+
+    def _uv_add(self, command: Command, arguments: Arguments) -> None:
+        """The project's lock is kept as far as the new requirements allow. With none, all resolve together."""
+        project = self._request(command, Arguments([], {})).sync("uv.lock", self._version())
+        added = self._request(command, arguments).pip_install(command.environment)
+        for install in (project, added) if project.no_deps else (combined([project, added]),):
+            self._add(install, command)
 
     def _conda(self, command: Command, words: Sequence[Word]) -> None:
         action = words[0].text
         if action == "run":
-            start = next(
-                (i for i, word in enumerate(words) if re.match(r"pip|python|uv$", word.text)), len(words)
-            )
-            outer, self._venv = self._venv, split_arguments(words[1:start]).text("--name", "--python")
-            if words[start:]:
-                self._command(command, words[start:])
+            inner = _from_installer(words)
+            own = split_arguments(words[1 : len(words) - len(inner)])
+            outer, self._venv = self._venv, own.text("--name", "--python")
+            if inner:
+                self._command(command, inner)
             self._venv = outer
             return
         arguments = split_arguments(words[1:])
@@ -244,6 +254,11 @@ class Session:
         self.path, cwd = path, self.places.cwd
         self.run(text, line, command.environment, command.branch)
         self.path, self.places.cwd = self._callers.pop(), cwd
+
+
+def _from_installer(words: Sequence[Word]) -> Sequence[Word]:
+    """What follows the options of `conda run` or `uv run`, if it may install."""
+    return next((words[at:] for at, word in enumerate(words) if re.match(r"pip|python|uv$", word.text)), [])
 
 
 def _venv_of(path: str) -> str:
