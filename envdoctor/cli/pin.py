@@ -16,6 +16,7 @@ from envdoctor.errors import InputError
 from envdoctor.facts import Fact, Facts
 from envdoctor.knowledge.catalog import ARCHES
 from envdoctor.pinning.records import Pins
+from envdoctor.probes.nvml import driver_signs
 from envdoctor.report.pins import header, render_remarks, render_requirements
 
 
@@ -70,7 +71,8 @@ def run(args: argparse.Namespace) -> int:
     result, remarks = _rendered(pins, args, bool(locking)), render_remarks(pins)
     write_output(result, args.output)
     sys.stderr.write(remarks)
-    if grounds:
+    # A driver that showed no card may do so the next time.
+    if grounds and (pins.request.target.gpus or not any(map(os.path.exists, driver_signs(os.environ)))):
         record(args.command_line, grounds, result, remarks)
     return 0
 
@@ -79,10 +81,10 @@ def _grounds(args: argparse.Namespace, config: Config) -> Grounds | None:
     """Taken before the work, so that a file that changes meanwhile is seen to have changed."""
     if args.output or not may_replay(args.command_line):
         return None
-    from envdoctor.pinning.grounds import deciding_files
+    from envdoctor.pinning.grounds import deciding_paths
 
-    files = deciding_files(args.requirements, args.files, config, args.python)
-    return None if files is None else Grounds(files, config.rule_folders())
+    paths = deciding_paths(args.requirements, args.files, config, args.python)
+    return Grounds(*paths) if paths else None
 
 
 def _rendered(pins: Pins, args: argparse.Namespace, locking: bool) -> str:

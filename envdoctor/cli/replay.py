@@ -12,8 +12,11 @@ import sys
 from envdoctor.cache import Entry, digest, tree_stamp
 from envdoctor.probes.libc import glibc_version
 
-# What chooses the Python and shows a driver. A test fails if `pin --offline` comes to read another.
-VARIABLES = ("PATH", "HOME", "VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_DEFAULT_ENV", "LD_LIBRARY_PATH")
+# What chooses the Python and the cards. A test fails if `pin --offline` comes to read another.
+VARIABLES = (
+    *("PATH", "HOME", "VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_DEFAULT_ENV", "LD_LIBRARY_PATH", "LD_PRELOAD"),
+    *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "NVIDIA_VISIBLE_DEVICES"),
+)
 _BYTES_COMPARED = 1 << 16  # as some cluster file systems keep times to the second
 
 
@@ -34,7 +37,9 @@ def _file_state(path: str) -> object:
     with open(path, "rb") as file:
         status = os.fstat(file.fileno())
         is_output = os.path.samestat(status, os.fstat(1))
-        return status.st_ino, status.st_size, status.st_ctime_ns, is_output, file.read(_BYTES_COMPARED)
+        # A file in /proc has no size, and times that mean nothing.
+        stamp = status.st_size and (status.st_ino, status.st_size, status.st_ctime_ns)
+        return stamp, is_output, file.read(_BYTES_COMPARED)
 
 
 def may_replay(arguments: list[str]) -> bool:

@@ -14,7 +14,9 @@ _LASTING = ("gpu.", "driver", "host.arch", "host.glibc", "python")
 def lasting(facts: Facts) -> Facts:
     """The facts about a machine that choose a build, without the settings of the moment."""
     values = {key: fact for key, fact in facts.values.items() if key.startswith(_LASTING)}
-    values.pop("gpu.fabric", None)  # it comes up after each boot, and no version mends it
+    # The fabric comes up after each boot, and no version mends it. Until then the links seem absent.
+    if values.pop("gpu.fabric", Fact("ready")).value != "ready":
+        values = {key: fact for key, fact in values.items() if key not in ("gpu.nvlink", "gpu.p2p")}
     return Facts(gpus=facts.gpus or None, values=values)
 
 

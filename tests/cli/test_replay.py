@@ -28,6 +28,7 @@ def project(envdoctor, monkeypatch, tmp_path):
     for name in ("VIRTUAL_ENV", "CONDA_PREFIX", "LD_LIBRARY_PATH"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr("envdoctor.probes.nvml._DRIVER_SIGNS", ())
+    monkeypatch.setattr("envdoctor.pinning.grounds._DRIVER_FOLDER", "kernel-driver")
 
 
 def is_replayed(*arguments):
@@ -84,17 +85,46 @@ def test_a_new_rule_takes_effect_at_once(envdoctor, project):
     assert envdoctor(*PIN).status == 1
 
 
-def test_a_gpu_is_asked_every_time(envdoctor, project, monkeypatch, tmp_path):
-    (folder := tmp_path / "driver").mkdir()
+@pytest.fixture
+def driver(project, monkeypatch, tmp_path):
+    """Installs the stand-in NVML, with these cards."""
+    (folder := tmp_path / "libraries").mkdir()
     monkeypatch.setenv("LD_LIBRARY_PATH", str(folder))
+
+    def install(cards):
+        with monkeypatch.context() as compiling:
+            compiling.setenv("PATH", os.defpath)
+            build(folder)
+        monkeypatch.setenv("STAND_IN_CARDS", cards)
+
+    return install
+
+
+def test_a_driver_that_does_not_list_its_cards_in_proc_is_asked_every_time(envdoctor, driver, monkeypatch):
     assert "No GPU was found" in envdoctor(*PIN).out
-    with monkeypatch.context() as compiling:
-        compiling.setenv("PATH", os.defpath)
-        build(folder)
-    # The fabric that is still coming up is no reason to refuse.
-    for card, name in ((V100, "V100"), (H100 + "sf", "H100")):
-        monkeypatch.setenv("STAND_IN_CARDS", card)
-        assert name in envdoctor(*PIN).out.splitlines()[1]
+    driver(V100)
+    assert "V100" in envdoctor(*PIN).out.splitlines()[1]
+    monkeypatch.setenv("STAND_IN_CARDS", H100)
+    assert "H100" in envdoctor(*PIN).out.splitlines()[1]
+
+
+def test_other_cards_get_another_answer(envdoctor, driver, monkeypatch):
+    Path("kernel-driver").mkdir()
+    driver("")
+    assert "No GPU was found" in envdoctor(*PIN).out
+    monkeypatch.setenv("STAND_IN_CARDS", f"{V100};{H100}")
+    assert "V100" in envdoctor(*PIN).out.splitlines()[1]
+    assert is_replayed(*PIN)
+    Path("kernel-driver/mig-instance").touch()
+    assert not is_replayed(*PIN)
+    envdoctor(*PIN)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    assert not is_replayed(*PIN)
+
+
+def test_a_fabric_that_is_down_is_no_reason_to_refuse(envdoctor, driver):
+    driver(f"{H100}sf;{H100}sf")
+    assert envdoctor(*PIN).status == 0
 
 
 def test_a_wrapper_may_choose_another_python_so_it_is_asked(envdoctor, project):
@@ -132,7 +162,8 @@ import json, os, sys
 from envdoctor.cli import pin
 from envdoctor.cli.main import main
 from envdoctor.probes import nvml
-nvml._DRIVER_SIGNS = ()
+from envdoctor.pinning import grounds
+nvml._DRIVER_SIGNS, grounds._DRIVER_FOLDER = (), "kernel-driver"
 paths, variables, grounds = set(), set(), []
 stat, lookup = os.stat, type(os.environ).__getitem__
 os.stat = lambda path, **options: paths.add(path) or stat(path, **options)
@@ -154,7 +185,11 @@ def test_nothing_is_read_that_a_replay_does_not_check(envdoctor, project, tmp_pa
     ours = (ROOT, sys.prefix, sys.base_prefix, os.environ["ENVDOCTOR_CACHE_DIR"], *searched)
     read = {os.path.abspath(path) for path in paths if not os.path.isdir(path)}
     unchecked = read - set(map(os.path.abspath, grounds))
-    assert [path for path in unchecked if not path.startswith(tuple(map(os.path.abspath, ours)))] == []
+    assert [
+        path
+        for path in unchecked - {str(tmp_path / "kernel-driver")}
+        if not path.startswith(tuple(map(os.path.abspath, ours)))
+    ] == []
     harmless = (
         "PYTHON",
         "APPDATA",
