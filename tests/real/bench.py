@@ -1,12 +1,15 @@
 """Times whole processes of the installed product beside other doctors and uv, and prints the ratios.
 
-    nox -s bench -- PYTHON [doctors|files|pins|growth...]
+    nox -s bench -- PYTHON [doctors|files|pins|cold|offline|growth...]
 
 PYTHON belongs to a real stack, such as `uv pip install vllm trl deepspeed ms-swift`. Other doctors run with no network.
 """
 
+import collections
+import itertools
 import json
 import os
+import re
 import shutil
 import statistics
 import subprocess
@@ -15,6 +18,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from pins import ORDINARY, sampled_requests
 from uv import find_uv_bin
 
 ROOT = Path(__file__).parents[2]
@@ -27,12 +31,6 @@ REQUIREMENTS = {
     "two warnings": "trl==0.24.0 vllm==0.11.0 deepspeed==0.18.2 transformers==4.57.1 peft wandb",
     "five errors": "trl==0.15.1 vllm==0.7.3",
 }
-REQUESTS = [
-    "trl vllm",
-    "trl==0.18.2 vllm==0.8.5.post1",
-    "vllm trl deepspeed ms-swift",
-    "ms-swift==3.9.3 vllm==0.11.0",
-]
 
 
 def timed(commands, runs=RUNS):
@@ -46,7 +44,7 @@ def timed(commands, runs=RUNS):
             process = subprocess.Popen(command, env={**os.environ, **variables}, **quiet)
             _, status, usage = os.wait4(process.pid, 0)
             process.returncode = os.waitstatus_to_exitcode(status)
-            assert process.returncode in (0, 1), command
+            assert process.returncode in ((0,) if {"pin", "compile"} & {*command} else (0, 1)), command
             samples[name].append((time.perf_counter() - started, usage.ru_maxrss / 1024))
     return {
         name: (statistics.median(t for t, _ in found[1:]), found[-1][1]) for name, found in samples.items()
@@ -107,19 +105,82 @@ def files(tool, stack):
     show(timed(commands), "import floor")
 
 
-def pins(tool, stack):
-    for request in REQUESTS:
+def _discarded_by_uv(command):
+    """How many releases it tried and gave up."""
+    log = subprocess.run([*command, "-v"], capture_output=True, text=True, check=True).stderr
+    tried, names = re.findall(r"Tried (\d+) versions: (.*)", log)[-1]
+    return int(tried) - len(names.split(", "))
+
+
+def _rivals(tool, stack):
+    """Each request of the install trial, with uv's command and pin's."""
+    for request in dict.fromkeys(request for _, request in (*ORDINARY, *sampled_requests())):
         Path("request.in").write_text(request.replace(" ", "\n"))
-        uv = (UV, "pip", "compile", "-q", "request.in", f"--python={stack}")
-        pin = (tool / "envdoctor", "pin", *request.split(), "--python", stack)
-        print(f" {request}")
-        online = timed({"uv": case(*uv), "pin": case(*pin)}, runs=3)
-        show(online, "uv")
-        offline = {
-            "pin --offline, first run": case(*pin, "--offline", before=forget),
-            "pin --offline": case(*pin, "--offline"),
+        uv = (UV, "pip", "compile", "request.in", f"--python={stack}")
+        yield request, uv, (tool / "envdoctor", "pin", "-r", "request.in", f"--python={stack}")
+
+
+def _ratios(request, results):
+    (uv, _), *others = results.values()
+    cells = (
+        f"{name} {seconds * 1000:5.0f} ms {seconds / uv:5.2f} x" for name, (seconds, _) in results.items()
+    )
+    print(f"  {request[:44]:44}", *cells, sep=" | ", flush=True)
+    return [seconds / uv for seconds, _ in others]
+
+
+def _summary(rows):
+    for name, ratios in rows.items():
+        spread = f"{min(ratios):.2f} to {max(ratios):.2f}, median {statistics.median(ratios):.2f}"
+        print(f" {name}: {spread}; {sum(ratio <= 0.5 for ratio in ratios)} of {len(ratios)} at half or less")
+
+
+def pins(tool, stack):
+    rows = collections.defaultdict(list)
+    for request, uv, pin in _rivals(tool, stack):
+        discarded = _discarded_by_uv(uv)
+        results = timed({"uv": case(*uv, "-q"), "pin": case(*pin, before=forget)}, runs=3)
+        kind = "none" if not discarded else "under 10" if discarded < 10 else "10 or more"
+        rows[f"uv discards {kind}"] += _ratios(f"{discarded:3} {request}", results)
+    _summary(rows)
+
+
+def cold(tool, stack):
+    def emptied():
+        shutil.rmtree("cold", ignore_errors=True)
+
+    rows = collections.defaultdict(list)
+    for request, uv, pin in itertools.islice(_rivals(tool, stack), 0, None, 4):
+        fresh = {"before": emptied, "UV_CACHE_DIR": "cold"}
+        results = timed({"uv": case(*uv, "-q", **fresh), "pin": case(*pin, **fresh)}, runs=3)
+        rows["an empty uv cache"] += _ratios(request, results)
+    _summary(rows)
+
+
+def offline(tool, stack):
+    cache = Path(os.environ["ENVDOCTOR_CACHE_DIR"])
+    forget()
+    subprocess.run(
+        [tool / "envdoctor", "snapshot", f"--python={stack}"], stdout=subprocess.DEVNULL, check=True
+    )
+    known = set(cache.iterdir())  # the interpreter, which uv's cache holds too
+
+    def forget_answers():
+        for entry in set(cache.iterdir()) - known:
+            entry.unlink()
+
+    rows = collections.defaultdict(list)
+    for request, uv, pin in _rivals(tool, stack):
+        subprocess.run([*uv, "-q"], stdout=subprocess.DEVNULL, check=True)
+        commands = {
+            "uv": case(*uv, "-q", "--offline"),
+            "first": case(*pin, "--offline", before=forget_answers),
+            "repeated": case(*pin, "--offline"),
+            "bare Python": case(tool / "python", "-c", "pass"),
         }
-        show(timed({"uv --offline": case(*uv, "--offline"), **offline}), "uv --offline")
+        for name, ratio in zip(list(commands)[1:], _ratios(request, timed(commands)), strict=True):
+            rows[name].append(ratio)
+    _summary(rows)
 
 
 def _made_up_world(folder, scale):
@@ -203,7 +264,7 @@ def main():
         os.environ["ENVDOCTOR_CACHE_DIR"] = f"{folder}/cache"
         subprocess.run([UV, "venv", "-q", f"--python={sys.executable}", "tool"], check=True)
         install("tool", "--reinstall-package=envdoctor", ROOT)
-        for part in (doctors, files, pins, growth):
+        for part in (doctors, files, pins, cold, offline, growth):
             if part.__name__ in wanted or not wanted:
                 print(part.__name__, flush=True)
                 part(Path(folder, "tool/bin"), stack)

@@ -1,6 +1,6 @@
 """Pins requests, really installs them and smoke-tests them, beside plain uv and dated uv.
 
-    nox -s pins -- [--tools envdoctor,uv,dated-uv] [--only N,N] [--work FOLDER]
+    nox -s pins -- [--tools envdoctor,uv,dated-uv] [--only N,N] [--work FOLDER] [--seed N] [--request "3.11 trl vllm"]
 
 A verdict is kept in FOLDER under a digest of its requirements and smoke.py, so a rerun installs only what changed.
 """
@@ -66,9 +66,9 @@ SHAPES = {
 }
 
 
-def sampled_requests():
+def sampled_requests(seed=SEED):
     """One pinned package with its usual companions, drawn in turn from each half year since 2024."""
-    chance, matrix = random.Random(SEED), load_matrix()
+    chance, matrix = random.Random(seed), load_matrix()
     periods = [
         (f"{year}-{start}", f"{year}-{end}")
         for year in (2024, 2025, 2026)
@@ -160,10 +160,14 @@ def main():
     parser.add_argument("--tools", default="envdoctor,uv,dated-uv")
     parser.add_argument("--only", help="numbers of the requests to run")
     parser.add_argument("--work", type=Path, default=Path(".nox/pins-results"))
+    parser.add_argument("--seed", type=int, help="run a fresh sample instead")
+    parser.add_argument("--request", action="append", help="run this Python and these requirements instead")
     args = parser.parse_args()
     args.work.mkdir(parents=True, exist_ok=True)
     os.environ.setdefault("UV_CACHE_DIR", str(args.work.resolve() / "uv-cache"))
-    requests = [*ORDINARY, *sampled_requests()]
+    requests = [text.split(maxsplit=1) for text in args.request or ()]
+    requests += sampled_requests(args.seed) if args.seed else []
+    requests = requests or [*ORDINARY, *sampled_requests()]
     totals = collections.Counter()
     for number in map(int, args.only.split(",")) if args.only else range(len(requests)):
         python, request = requests[number]
