@@ -9,6 +9,8 @@ import os
 import sys
 from _blake2 import blake2b  # hashlib's own, without loading OpenSSL
 
+from envdoctor import __version__
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -33,6 +35,15 @@ def tree_stamp(folder: str) -> list[tuple[str, int, int]]:
     return stamp
 
 
+def _code_stamp(folder: str) -> object:
+    """An installer rewrites RECORD with any file, which spares hundreds of calls to a cluster's file system."""
+    try:
+        status = os.stat(f"{_PACKAGE}-{__version__}.dist-info/RECORD")
+    except OSError:  # a checkout
+        return tree_stamp(folder)
+    return status.st_ino, status.st_size, status.st_ctime_ns
+
+
 def digest(value: object) -> bytes:
     """Only digests of keys are stored, because a key may hold a user's credentials."""
     return blake2b(repr(value).encode(errors="backslashreplace"), digest_size=_SEAL_BYTES).digest()
@@ -48,7 +59,7 @@ class Entry:
 
     def __init__(self, slot: object, key: object, code: str = _PACKAGE) -> None:
         if code not in _code_digests:
-            _code_digests[code] = digest(tree_stamp(code))
+            _code_digests[code] = digest(_code_stamp(code))
         self._key = digest((key, sys.version, _code_digests[code]))
         self._path = os.path.join(cache_folder(), digest((slot, code)).hex())
 

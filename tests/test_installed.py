@@ -78,6 +78,17 @@ def test_the_readme_s_examples_run_from_an_install(source, wheel, clone, tmp_pat
         assert re.fullmatch(pattern, done.stdout + done.stderr, re.DOTALL), done.stdout + done.stderr
 
 
+def test_another_build_of_the_same_version_drops_the_cached_answers(wheel, tmp_path):
+    with zipfile.ZipFile(wheel) as old, zipfile.ZipFile(tmp_path / wheel.name, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name).replace(b"Pinned by", b"Chosen by"))
+    run(find_uv_bin(), "venv", f"--python={sys.executable}", "tool", cwd=tmp_path)
+    for package, words in ((wheel, "# Pinned by"), (tmp_path / wheel.name, "# Chosen by")):
+        run(find_uv_bin(), "pip", "install", "--python=tool", package, cwd=tmp_path)
+        command = ("tool/bin/envdoctor", "pin", "trl", "--offline", "--gpu=H100", "--python-version=3.11")
+        assert run(*command, cwd=tmp_path).stdout.startswith(words)
+
+
 def test_the_readme_s_first_command_sets_up_and_checks(clone, tmp_path):
     command = re.search(r"^python3 -m venv .*envdoctor check.*", README, re.MULTILINE)[0]
     assert "checked " in run("bash", "-c", command, cwd=clone, HOME=str(tmp_path)).stdout
