@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -112,6 +113,26 @@ def _distance(world: World, name: str, was: int, choice: int) -> int:
     return abs(days) + 3 * max(-days - _CLOSE_LAGS[1], 0) * (name in world.matrix.policy["top"])
 
 
+def _under_later_caps(world: World, owner: str, others: Collection[str]) -> Iterator[list[Terms]]:
+    """For each dependency, the pairs that fit only because the owner had not yet thought to cap it."""
+    catalog, rows = world.catalogs[owner], defaultdict(list)
+    for name, specifier, _, extra, _, releases, admitted in catalog.requirements:
+        if admitted and name != owner and name in others and extra in world.extras_read[owner]:
+            rows[name, extra].append((specifier, releases, admitted))
+    for (name, _), declared in rows.items():
+        uncapped = 0
+        for specifier, releases, _ in declared:
+            uncapped |= 0 if "<" in specifier or "==" in specifier else releases
+        group: list[Terms] = []
+        for specifier, releases, admitted in declared:
+            first = releases & -releases
+            if "<" in specifier and (older := uncapped & first - 1):
+                unreleased = ~world.catalogs[name].until(catalog.dates[first.bit_length() - 1])
+                beyond = unreleased & -1 << admitted.bit_length()
+                group.append({owner: choices_of(older), name: choices_of(beyond)})
+        yield group
+
+
 class _Strategy:
     def __init__(self, world: World, wishes: Wishes) -> None:
         self._world, self._wishes = world, wishes
@@ -158,6 +179,10 @@ class _Strategy:
         }
         untested = {name: date for name, date in asked.items() if name not in tested}
         any(search.narrow_all(self._around(untested, days, 2 * days)) for days in _CLOSE_LAGS)
+        fresh = self._world.domains.keys() - {*wishes.current, *wishes.incidental}
+        for name in sorted(fresh - set(self._world.matrix.policy["frameworks"])):
+            for group in _under_later_caps(self._world, name, fresh):
+                search.forbid(group)
         order = [*self._stack, *sorted(self._world.domains.keys() - set(self._stack))]
         search.complete(order, lambda name: self._choose(search, name))
 

@@ -90,7 +90,8 @@ def _requirement(world: World, owner: str, name: str, joined: Terms) -> str:
         for row in world.catalogs[owner].requirements
         if row[0] == name and row[5] & releases and row[4] & place
     ]
-    rows = [row for row in rows if not row[3]] or rows
+    through_extra = len(joined) > 2  # a third package asks for one of the owner's extras
+    rows = [row for row in rows if bool(row[3]) == through_extra] or rows
     ranges = list(
         dict.fromkeys(row[1] for row in sorted(rows, key=lambda row: (row[5] & releases).bit_length()))
     )

@@ -41,6 +41,7 @@ class World:
         self.catalogs: dict[str, Catalog] = {}
         self.declared: list[Nogood] = []
         self.displacing: list[Nogood] = []  # choices for which an unbound package would have to move
+        self.extras_read: dict[str, set[str]] = {}  # "" is the package itself
         self._unbound, self._reach = unbound, reach
         self._pending: list[str] = []
         self._pinners: dict[tuple[str, int], dict[str, int]] = {}  # who asks for exactly this release
@@ -61,18 +62,25 @@ class World:
 
     def explore(self, extras: Mapping[str, Collection[str]] = {}) -> None:
         """Reads the requirements of the packages admitted since the last call."""
-        place = 1 << self.platform.position
         while self._pending:
             owner = self._pending.pop(0)
-            catalog, domain = self.catalogs[owner], self.domains[owner]
-            active = _with_own_extras(catalog, extras.get(owner, ()))
-            other_build = self.torch_build and owner in ("torch", "torchvision", "torchaudio")
-            for name, specifier, _, extra, platforms, releases, admitted in catalog.requirements:
-                if (admitted is None and name not in self.fixed) or name == owner:
-                    continue
-                if (choices := choices_of(releases) & domain) and platforms & place and extra in active:
-                    if not (other_build and is_cuda_library(name)):
-                        self._require(owner, {owner: choices}, name, specifier, admitted)
+            self._read(owner, _with_own_extras(self.catalogs[owner], extras.get(owner, ())), {})
+
+    def _read(self, owner: str, active: Collection[str], given: Terms) -> None:
+        """The owner's requirements under the `active` extras, which the `given` choices ask of it."""
+        self.extras_read.setdefault(owner, set()).update(active)
+        domain, place = self.domains[owner], 1 << self.platform.position
+        other_build = self.torch_build and owner in ("torch", "torchvision", "torchaudio")
+        for name, specifier, extras, extra, platforms, releases, admitted in self.catalogs[
+            owner
+        ].requirements:
+            if (admitted is None and name not in self.fixed) or name == owner or extra not in active:
+                continue
+            if (choices := choices_of(releases) & domain) and platforms & place:
+                if not (other_build and is_cuda_library(name)):
+                    self._require(owner, asking := {**given, owner: choices}, name, specifier, admitted)
+                    if extras and self._reach and name in self.domains and name not in asking:
+                        self._read(name, _with_own_extras(self.catalogs[name], extras) - {""}, asking)
 
     def _require(self, owner: str, asking: Terms, name: str, specifier: str, admitted: int | None) -> None:
         reason = Reason("requires", subjects=(owner, name))
@@ -87,7 +95,7 @@ class World:
             if asking and specifier.startswith("==") and admitted.bit_count() == 1:
                 pinners = self._pinners.setdefault((name, admitted), {})
                 pinners[owner] = pinners.get(owner, 0) | asking[owner]
-            if refused := self.domains[name] & ~choices_of(admitted):
+            if refused := asking.get(name, self.domains[name]) & ~choices_of(admitted):
                 self.declared.append(Nogood({**asking, name: refused}, reason))
 
     def requested(self, wanted: Wanted, *, required: bool = True) -> Nogood:

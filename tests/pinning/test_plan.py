@@ -5,6 +5,7 @@ import pytest
 from envdoctor import NoSolutionError, pin
 from envdoctor.facts import Package
 from envdoctor.knowledge.matrix import load_matrix
+from envdoctor.knowledge.versions import numbers
 from envdoctor.pinning.plan import plan
 from envdoctor.rules.builds import build_of
 from tests.tiny import release, request, tiny_matrix
@@ -172,3 +173,32 @@ def test_offline_pins_never_contradict_the_file_s_other_pins(envdoctor):
     suited = pinned("sympy==1.13.1", "transformers==4.51.2", "accelerate==1.6.0")
     assert ("torch==2.6.0" in suited, "sympy==1.13.1" in suited) == (True, True)
     assert pinned("sympy==1.13.1", "torch==2.8.0").endswith("\nsympy\n")
+
+
+def test_an_extra_that_one_package_asks_of_another_binds():
+    releases = {
+        "trainer": [release("1.0", "hub[data]")],
+        "hub": [release("1.0", "data<2; extra == 'data'", "tool==1.0; extra == 'other'")],
+        "data": [release("1.0"), release("2.0")],
+        "tool": [release("1.0")],
+    }
+    matrix = tiny_matrix(releases)
+    assert plan(request("trainer"), matrix).versions == {"trainer": "1.0", "hub": "1.0", "data": "1.0"}
+    assert plan(request("hub", "data"), matrix).versions == {"hub": "1.0", "data": "2.0"}
+    with pytest.raises(NoSolutionError, match="hub requires data<2"):
+        plan(request("trainer", "data==2.0"), matrix)
+
+
+def test_a_helper_does_not_go_back_to_before_its_cap():
+    releases = {
+        "engine": [release("3.0", "hub", "data"), release("3.1", "hub>=3", "data")],
+        "data": [release("1.0", "hub"), release("2.0", "hub<3")],
+        "hub": [release("1.0"), release("3.0")],
+    }
+    matrix = tiny_matrix(releases, stack=["engine"])
+    assert plan(request("engine"), matrix).versions == {"engine": "3.0", "data": "2.0", "hub": "1.0"}
+    assert plan(request("engine==3.1"), matrix).versions == {"engine": "3.1", "data": "1.0", "hub": "3.0"}
+
+
+def test_the_newest_ms_swift_gets_a_datasets_that_it_can_use():
+    assert numbers(pins("vllm", "trl", "deepspeed", "ms-swift").versions["datasets"]) >= (4, 7)
