@@ -8,6 +8,7 @@ from typing import NamedTuple
 from envdoctor.errors import NoSolutionError
 from envdoctor.facts import Need, Package, Wanted
 from envdoctor.knowledge.matrix import Matrix
+from envdoctor.pinning.drafts import Drafter
 from envdoctor.pinning.plan import Plan
 from envdoctor.pinning.records import Request
 from envdoctor.pinning.uv import Uv, UvConflictError
@@ -25,7 +26,7 @@ class Closed(NamedTuple):
 
 class Closer:
     def __init__(self, request: Request, matrix: Matrix, uv: Uv) -> None:
-        self._request, self._matrix, self._uv = request, matrix, uv
+        self._request, self._matrix, self._uv = request, matrix, Drafter(uv)
 
     def close(self, plan: Plan, added: frozenset[str] = frozenset()) -> Closed:
         """Raises UvConflictError if a package outside the matrix refuses the plan."""

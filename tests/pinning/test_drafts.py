@@ -7,7 +7,8 @@ import pytest
 from uv import find_uv_bin
 
 from envdoctor.errors import EnvdoctorError
-from envdoctor.pinning.uv import Uv
+from envdoctor.pinning.drafts import Drafter
+from envdoctor.pinning.uv import Uv, UvConflictError
 from tests.pinning.index import pages_of, serving_pages
 from tests.tiny import PLATFORM, release
 
@@ -44,8 +45,8 @@ def index(pages, asked, monkeypatch):
         yield
 
 
-def resolved(*requirements):
-    return Uv(PLATFORM, (), ()).resolve(requirements, (), {})
+def resolved(*requirements, flags=()):
+    return Drafter(Uv(PLATFORM, (), ())).resolve(requirements, flags, {})
 
 
 def test_a_warm_cache_costs_one_page_for_each_package(index, asked):
@@ -90,6 +91,19 @@ def test_a_stale_page_of_a_rejected_package_is_read_again(index, pages):
     assert resolved("top") == {"top": "1.0"}
     pages |= pages_of({"leaf": [release("3.0")]})
     assert resolved("top") == {"top": "2.0", "leaf": "3.0"}
+
+
+def test_a_package_that_is_too_new_is_named_after_one_request(index, pages, asked):
+    dated = ["--exclude-newer=2025-06-01"]
+    pages |= pages_of({"top": [release("1.0", "leaf")], "leaf": [release("9.0")]})
+    for _ in range(2):
+        asked.clear()
+        with pytest.raises(UvConflictError) as raised:
+            resolved("top", flags=dated)
+        assert raised.value.too_new == ["leaf"]
+    assert asked == ["/simple/leaf/"]
+    pages |= pages_of({"leaf": [release("1.0"), release("9.0")]})
+    assert resolved("top", flags=dated) == {"top": "1.0", "leaf": "1.0"}
 
 
 def test_a_warm_cache_does_not_hide_an_unreachable_index(pages, monkeypatch):
