@@ -126,7 +126,8 @@ def swift_step(folder):
         f"--rlhf_type grpo --model {folder}/qwen --model_type qwen2 --template qwen --torch_dtype float32"
         f" --dataset {folder}/rows.jsonl --split_dataset_ratio 0 --reward_funcs accuracy format"
         " --num_generations 2 --per_device_train_batch_size 2 --gradient_accumulation_steps 1"
-        " --max_completion_length 4 --max_steps 1 --use_cpu true --bf16 false --fp16 false"
+        " --per_device_eval_batch_size 2 --max_completion_length 4 --max_steps 1"
+        " --use_cpu true --bf16 false --fp16 false"
         f" --dataloader_num_workers 0 --check_model false --report_to none --output_dir {folder}/out".split()
     )
     assert result["global_step"] == 1
