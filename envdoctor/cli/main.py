@@ -59,5 +59,8 @@ def console() -> int:
     """`main` as a process of its own, whose few cycles are not worth the collector's passes."""
     gc.set_threshold(200_000)
     status = main()
+    if "envdoctor.cli.commands" not in sys.modules:  # a replayed answer leaves nothing to tidy
+        sys.stderr.flush()
+        os._exit(status)
     gc.freeze()
     return status

@@ -47,6 +47,23 @@ def test_the_second_answer_is_the_first_and_loads_almost_nothing(project):
     assert {"re", "typing", "argparse", "envdoctor.api"}.isdisjoint(Path("loaded").read_text().split())
 
 
+def test_a_replaying_process_writes_all_of_its_answer(project):
+    command = [
+        sys.executable,
+        "-m",
+        "envdoctor",
+        "pin",
+        "--offline",
+        "trl==0.24.0",
+        "vllm==0.11.0",
+        "--gpu=V100",
+    ]
+    buffered = {**os.environ, "PYTHONUNBUFFERED": ""}
+    first, second = (subprocess.run(command, capture_output=True, env=buffered, check=True) for _ in range(2))
+    assert first.stdout and first.stderr
+    assert (second.stdout, second.stderr) == (first.stdout, first.stderr)
+
+
 def rewritten_within_a_tick(monkeypatch):
     before = os.stat("requirements.in")
     Path("requirements.in").write_text(Path("requirements.in").read_text().replace("20", "21"))
