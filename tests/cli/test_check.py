@@ -230,3 +230,10 @@ def test_an_ignored_rule_does_not_shape_the_fix(envdoctor):
     report = envdoctor("check", write("requirements.txt", "trl==0.15.1\nvllm==0.7.3\n"), "--format=json").json
     assert "vllm==0.7.2" not in report["findings"][0]["pins"]
     assert "the ignore of no-such-rule" in [gap["what"] for gap in report["unchecked"]]
+
+
+def test_a_closed_output_is_an_error_and_no_traceback(envdoctor, monkeypatch):
+    with monkeypatch.context() as closed:
+        closed.setattr(sys, "stdout", None)
+        done = envdoctor("matrix")
+    assert (done.status, done.err) == (2, "envdoctor: standard output is closed\n")
