@@ -202,3 +202,7 @@ def test_a_helper_does_not_go_back_to_before_its_cap():
 
 def test_the_newest_ms_swift_gets_a_datasets_that_it_can_use():
     assert numbers(pins("vllm", "trl", "deepspeed", "ms-swift").versions["datasets"]) >= (4, 7)
+
+
+def test_deepspeed_gets_distutils_where_python_lacks_it():
+    assert "setuptools" in pins("torch==2.3.1", "deepspeed", python_version="3.12").versions
