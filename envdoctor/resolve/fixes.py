@@ -53,6 +53,9 @@ class _Fixer:
             jobs=jobs_with_defaults(stack_scene(facts._replace(jobs=tuple(jobs)), matrix), matrix)
         )
         self._wanted = [one for install in facts.installs if not install.uninstall for one in install.wanted]
+        self._pinned_outside = {
+            one.name: pinned_version(one) for one in self._wanted if one.name not in matrix.packages
+        }
         self._movable = {
             name: p for name, p in facts.packages.items() if name == p.name and is_release(p, matrix)
         }
@@ -146,6 +149,13 @@ class _Fixer:
                 return (f"{name}=={world.version(name, solution.chosen[name])}",)
         return ()
 
+    def _displaced(self, world: World, name: str, choice: int) -> Iterator[Wanted]:
+        """What this release asks of packages outside the matrix that a file pins otherwise."""
+        for need in world.catalogs[name].needs(position_of(choice), self._platform):
+            held = self._pinned_outside.get(need.name)
+            if held and not need.for_extra and self._matrix.admits(need.name, held, need.specifier) is False:
+                yield Wanted(need.name, need.specifier)
+
     @functools.cached_property
     def _repair(self) -> tuple[tuple[str, ...], list[Finding]]:
         """The pins, and the findings that they clear."""
@@ -210,7 +220,10 @@ class _Fixer:
         ]
 
         def pins_of(names: Sequence[str]) -> dict[str, Wanted]:
-            return {name: Wanted(name, f"=={world.version(name, chosen[name])}") for name in names}
+            exact = {name: Wanted(name, f"=={world.version(name, chosen[name])}") for name in names}
+            return exact | {
+                one.name: one for name in names for one in self._displaced(world, name, chosen[name])
+            }
 
         def installed(names: Sequence[str]) -> Terms:
             if self._wanted:

@@ -237,3 +237,13 @@ def test_a_closed_output_is_an_error_and_no_traceback(envdoctor, monkeypatch):
         closed.setattr(sys, "stdout", None)
         done = envdoctor("matrix")
     assert (done.status, done.err) == (2, "envdoctor: standard output is closed\n")
+
+
+def test_a_fix_for_a_lock_moves_the_pins_outside_the_matrix_too(envdoctor):
+    def checked():
+        Path("requirements.txt").write_text("".join(f"{name}=={version}\n" for name, version in pins.items()))
+        return envdoctor("check", "requirements.txt", "--python-version=3.11", "--format=json")
+
+    pins = {"ms-swift": "4.6.0", "datasets": "4.1.1", "vllm": "0.36.0", "humming-kernels": "0.1.20"}
+    pins |= dict(pin.split("==") for pin in checked().json["findings"][0]["pins"])
+    assert (pins["humming-kernels"], checked().rules()) == ("0.1.19", [])
