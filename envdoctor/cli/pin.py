@@ -16,7 +16,7 @@ from envdoctor.errors import InputError
 from envdoctor.facts import Fact, Facts
 from envdoctor.knowledge.catalog import ARCHES
 from envdoctor.pinning.records import Pins
-from envdoctor.probes.nvml import driver_signs
+from envdoctor.probes.nvml import has_driver
 from envdoctor.report.pins import header, render_remarks, render_requirements
 
 
@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
     write_output(result, args.output)
     sys.stderr.write(remarks)
     # A driver that showed no card may do so the next time.
-    if grounds and (pins.request.target.gpus or not any(map(os.path.exists, driver_signs(os.environ)))):
+    if grounds and (pins.request.target.gpus or not has_driver(os.environ)):
         record(args.command_line, grounds, result, remarks)
     return 0
 

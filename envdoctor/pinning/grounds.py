@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from envdoctor.config import Config, config_places
 from envdoctor.inputs.text import read_text
 from envdoctor.probes.interpreter import find_python, is_wrapper, python_places, venv_config
-from envdoctor.probes.nvml import driver_signs
+from envdoctor.probes.nvml import driver_signs, has_driver
 from envdoctor.target import strictest
 
 # Options, includes, paths and URLs lead to other files, and so does the header of a file that uv wrote.
@@ -31,10 +31,10 @@ def deciding_paths(
     paths = [*files, *(path for start in (*files[:1], ".") for path in config_places(start))]
     stated, folders = strictest(config.targets), config.rule_folders()
     if stated.gpus is None:
-        paths += (signs := driver_signs(os.environ))
+        paths += driver_signs(os.environ)
         if os.path.isdir(_DRIVER_FOLDER):
             paths, folders = [*paths, *_BOOT_AND_JOB], [*folders, _DRIVER_FOLDER]
-        elif any(map(os.path.exists, signs)):
+        elif has_driver(os.environ):
             return None
     if "python" not in stated.values:
         found, places = find_python(python), [*map(os.path.abspath, python_places(python))]

@@ -30,10 +30,14 @@ def driver_signs(environ: Mapping[str, str]) -> list[str]:
     return [*_DRIVER_SIGNS, *(f"{folder}/libnvidia-ml.so.1" for folder in _library_folders(environ))]
 
 
+def has_driver(environ: Mapping[str, str]) -> bool:
+    return any(map(os.path.exists, driver_signs(environ)))
+
+
 @contextlib.contextmanager
 def asking_nvml(environ: Mapping[str, str]) -> Iterator[Callable[[], Answer | None]]:
     """Starts the child, and gives a function that waits for its answer: None where there is no driver."""
-    if not any(map(os.path.exists, driver_signs(environ))):
+    if not has_driver(environ):
         yield lambda: None
         return
     import json
