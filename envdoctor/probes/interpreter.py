@@ -101,29 +101,31 @@ def venv_config(python: str) -> str:
     return os.path.join(os.path.dirname(os.path.dirname(python)), "pyvenv.cfg")
 
 
-def _startup(python: str) -> object:
-    variables = [os.environ.get(name) for name in _STARTUP_VARIABLES]
+def _first_answer(python: str, ask: Callable[[], Interpreter]) -> tuple[Interpreter, object]:
+    """What this Python said when it was last asked, and the key that this holds under."""
+    startup = [os.environ.get(name) for name in _STARTUP_VARIABLES]
     system = os.uname()[2:] if hasattr(os, "uname") else None
-    return stamp_of(python), stamp_of(venv_config(python)), variables, system
+    key = stamp_of(python), stamp_of(venv_config(python)), startup, system
+    return cached(f"sites {python}", key, ask), key
 
 
-def _first_answer(python: str, ask: Callable[[str], Interpreter]) -> Interpreter:
-    return cached(f"sites {python}", _startup(python), lambda: ask(python))
+def _is_another(answer: Interpreter, python: str) -> bool:
+    return stamp_of(answer.executable) != stamp_of(python)
 
 
-def is_wrapper(python: str, ask: Callable[[str], Interpreter] | None = None) -> bool:
+def is_wrapper(python: str) -> bool:
     """Such as pyenv's, which may choose another Python each time."""
-    return stamp_of(_first_answer(python, ask or _ask).executable) != stamp_of(python)
+    return _is_another(_first_answer(python, lambda: _ask(python))[0], python)
 
 
 def describe(python: str) -> Interpreter:
-    ask = functools.cache(_ask)
-    if is_wrapper(python, ask):
-        interpreter = ask(python)
+    ask = functools.cache(lambda: _ask(python))
+    first, key = _first_answer(python, ask)
+    if _is_another(first, python):
+        interpreter = ask()
     else:
         # The files that extend sys.path are known only once the interpreter has said where its sites are.
-        sites = [*map(_site_stamp, _first_answer(python, ask).sites)]
-        interpreter = cached(f"interpreter {python}", (_startup(python), sites), lambda: ask(python))
+        interpreter = cached(f"interpreter {python}", (key, [*map(_site_stamp, first.sites)]), ask)
 
     added = [
         os.path.abspath(folder)
