@@ -26,7 +26,7 @@ class Closed(NamedTuple):
 
 class Closer:
     def __init__(self, request: Request, matrix: Matrix, uv: Uv) -> None:
-        self._request, self._matrix, self._uv = request, matrix, Drafter(uv)
+        self._request, self._matrix, self._drafter = request, matrix, Drafter(uv)
 
     def close(self, plan: Plan, added: frozenset[str] = frozenset()) -> Closed:
         """Raises UvConflictError if a package outside the matrix refuses the plan."""
@@ -66,7 +66,7 @@ class Closer:
             flags = [f"--exclude-newer={shifted(cutoff, 1)}T00:00:00Z"] if cutoff else []
             flags += [f"--exclude-newer-package={name}=false" for name in sorted(timeless) if cutoff]
             try:
-                return Closed({**self._uv.resolve(roots, flags, files), **unbuilt}, cutoff)
+                return Closed({**self._drafter.resolve(roots, flags, files), **unbuilt}, cutoff)
             except UvConflictError as error:
                 conflict = error
             # One package that has no release from the era is no reason for all the others to leave it.
@@ -88,7 +88,7 @@ class Closer:
             "output-file": [f"{p.name}=={p.version}" for p in self._request.existing.values() if p.version],
         }
         try:
-            return self._uv.resolve(roots, (), files)
+            return self._drafter.resolve(roots, (), files)
         except UvConflictError as error:
             raise NoSolutionError(f"no stack meets the request:\n{error}") from None
 

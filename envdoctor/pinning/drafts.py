@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from envdoctor.pinning.uv import REQUEST, Files, Uv, UvConflictError, conflict_in, pins_in
+from envdoctor.pinning.uv import Files, Uv, UvConflictError, conflict_in, pins_in
 
 # Only uv's log tells what its cache lacked. Tests hold these words to the installed uv.
 _LOGGED = "uv_client=debug,uv_resolver::resolver=debug"
@@ -35,7 +35,7 @@ class Drafter:
 
     def resolve(self, requirements: Sequence[str], flags: Sequence[str], files: Files) -> dict[str, str]:
         """What uv would pin online. Raises UvConflictError."""
-        while draft := self._draft(flags, {**files, REQUEST: requirements}):
+        while draft := self._draft(requirements, flags, files):
             if self._refreshed.issuperset([*draft.pins, *draft.lacking]):
                 if draft.conflict:
                     raise draft.conflict
@@ -57,21 +57,23 @@ class Drafter:
             self._uv.compile(stale, flags)
         self._refreshed.update(draft.pins, draft.lacking)
 
-    def _draft(self, flags: Sequence[str], files: Files) -> _Draft | None:
+    def _draft(self, requirements: Sequence[str], flags: Sequence[str], files: Files) -> _Draft | None:
         """A conflict counts only if it is about a date, and no other choice of indexes is free of it."""
         first, *others = self._uv.environs
-        draft = self._from_cache(flags, files, first)
+        draft = self._from_cache(requirements, flags, files, first)
         if not (draft and draft.conflict):
             return draft
-        retries = (self._from_cache(flags, files, environ) for environ in others)
+        retries = (self._from_cache(requirements, flags, files, environ) for environ in others)
         return (
             draft if draft.conflict.too_new and all(retry and retry.conflict for retry in retries) else None
         )
 
-    def _from_cache(self, flags: Sequence[str], files: Files, environ: Mapping[str, str]) -> _Draft | None:
+    def _from_cache(
+        self, requirements: Sequence[str], flags: Sequence[str], files: Files, environ: Mapping[str, str]
+    ) -> _Draft | None:
         """None unless the cache held all that uv looked for, as it would quietly take older releases instead."""
         with (
-            self._uv.prepared([*flags, "--offline"], files) as (command, output),
+            self._uv.prepared(requirements, [*flags, "--offline"], files) as (command, output),
             subprocess.Popen(
                 command,
                 env={**environ, "RUST_LOG": _LOGGED},

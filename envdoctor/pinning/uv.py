@@ -23,7 +23,6 @@ _QUICK_FAILURE = {"UV_HTTP_RETRIES": "1", "UV_HTTP_CONNECT_TIMEOUT": "5", "UV_HT
 _INDEXES_DIFFER = r"no wheels with a matching|no publish time|not found in the|there (is|are) no versions? of"
 _TOO_NEW = r"`([\w.-]+)` was filtered by `exclude-newer`.* published at"
 _MESSAGE_LINES = 12
-REQUEST = "request.in"
 
 Files = Mapping[str, Sequence[str]]  # the lines of the file that each flag names
 
@@ -65,30 +64,30 @@ class Uv:
         ]
 
     @contextlib.contextmanager
-    def prepared(self, flags: Sequence[str], files: Files) -> Iterator[tuple[list[str], str]]:
+    def prepared(
+        self, requirements: Sequence[str], flags: Sequence[str], files: Files
+    ) -> Iterator[tuple[list[str], str]]:
         """The command, and the path of its output."""
         with tempfile.TemporaryDirectory(prefix="envdoctor-") as folder:
-            command = [*self._command, *flags]
             output = os.path.join(folder, "pylock.toml" if "--format=pylock.toml" in flags else "output-file")
+            command = [*self._command, _written(folder, "request.in", requirements), *flags]
             for flag, lines in files.items():
-                path = os.path.join(folder, flag)
-                with open(path, "w", encoding="utf-8") as file:
-                    file.write("".join(f"{line}\n" for line in lines))
-                command += [] if path == output else [path if flag == REQUEST else f"--{flag}={path}"]
+                if (path := _written(folder, flag, lines)) != output:
+                    command.append(f"--{flag}={path}")
             yield [*command, f"--output-file={output}"], output
 
     def compile(
         self, requirements: Sequence[str], flags: Sequence[str] = (), files: Mapping[str, Sequence[str]] = {}
     ) -> str:
         """Raises UvConflictError."""
-        with self.prepared([*flags, "-"], files) as (command, output):
-            done = _run(command, requirements, self.environs[0])
+        with self.prepared(requirements, flags, files) as (command, output):
+            done = _run(command, self.environs[0])
             if (
                 done.returncode
                 and self.environs[1:]
                 and re.search(_INDEXES_DIFFER, " ".join(done.stderr.split()))
             ):
-                if (other := _run(command, requirements, self.environs[1])).returncode == 0:
+                if (other := _run(command, self.environs[1])).returncode == 0:
                     done, self.environs = other, self.environs[::-1]
             if done.returncode == 0:
                 return Path(output).read_text(encoding="utf-8")
@@ -107,12 +106,20 @@ def conflict_in(said: str) -> UvConflictError:
     return UvConflictError(message, re.findall(_TOO_NEW, said))
 
 
-def _run(
-    command: list[str], lines: Sequence[str], environ: Mapping[str, str]
-) -> subprocess.CompletedProcess[str]:
-    text = "\n".join(lines)
+def _written(folder: str, name: str, lines: Sequence[str]) -> str:
+    path = Path(folder, name)
+    path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+    return str(path)
+
+
+def _run(command: list[str], environ: Mapping[str, str]) -> subprocess.CompletedProcess[str]:
     return subprocess.run(
-        command, input=text, env=environ, capture_output=True, encoding="utf-8", errors="replace"
+        command,
+        stdin=subprocess.DEVNULL,
+        env=environ,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
     )
 
 
