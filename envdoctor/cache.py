@@ -1,6 +1,6 @@
 """Results kept between runs. An entry is served only under the very key that it was made from.
 
-A replayed command loads this module and little else, so it imports nothing that Python has not already loaded.
+A replayed command loads this module and little else, so it leaves the slow imports to `cached`.
 """
 
 from __future__ import annotations

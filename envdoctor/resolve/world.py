@@ -71,16 +71,17 @@ class World:
         self.extras_read.setdefault(owner, set()).update(active)
         domain, place = self.domains[owner], 1 << self.platform.position
         other_build = self.torch_build and owner in ("torch", "torchvision", "torchaudio")
-        for name, specifier, extras, extra, platforms, releases, admitted in self.catalogs[
-            owner
-        ].requirements:
+        rows = self.catalogs[owner].requirements
+        for name, specifier, extras, extra, platforms, releases, admitted in rows:
             if (admitted is None and name not in self.fixed) or name == owner or extra not in active:
                 continue
-            if (choices := choices_of(releases) & domain) and platforms & place:
-                if not (other_build and is_cuda_library(name)):
-                    self._require(owner, asking := {**given, owner: choices}, name, specifier, admitted)
-                    if extras and self._reach and name in self.domains and name not in asking:
-                        self._read(name, _with_own_extras(self.catalogs[name], extras) - {""}, asking)
+            choices = choices_of(releases) & domain
+            if not (choices and platforms & place) or (other_build and is_cuda_library(name)):
+                continue
+            asking = {**given, owner: choices}
+            self._require(owner, asking, name, specifier, admitted)
+            if extras and self._reach and name in self.domains and name not in asking:
+                self._read(name, _with_own_extras(self.catalogs[name], extras) - {""}, asking)
 
     def _require(self, owner: str, asking: Terms, name: str, specifier: str, admitted: int | None) -> None:
         reason = Reason("requires", subjects=(owner, name))
