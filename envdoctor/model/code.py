@@ -143,6 +143,8 @@ class CodeFile(NamedTuple):
     dynamic: frozenset[str] = frozenset()  # import names whose use it hides; "*" stands for any
     words: frozenset[str] = frozenset()  # those of the words that rules ask about that its text has
     reaches: frozenset[str] = frozenset()  # for an entry point: the files that it may import, and itself
+    # For an entry point: the top-level modules of packages that it imports whenever it starts, each with one place.
+    required: tuple[tuple[str, Location], ...] = ()
 
 
 class CodePatch(NamedTuple):

@@ -41,6 +41,7 @@ class CodeCollector:
         self._checker = ApiChecker.open(load_matrix())
         self._scanner = Scanner(repository, self._checker, self.is_entry)
         self._list_imported = functools.cache(self._find_imported)
+        self._list_required = functools.cache(self._find_required)
         self._list_packages = functools.cache(self._find_packages)
         words = load_matrix().section("parts")["words"]
         self._list_words = functools.cache(lambda file: frozenset(filter(file.text.__contains__, words)))
@@ -73,6 +74,18 @@ class CodeCollector:
         roots = {line.module.partition(".")[0] for line in file.imports if not line.is_relative}
         foreign = roots - sys.stdlib_module_names
         return frozenset(root for root in foreign if self._repository.find_root(file, root) is None)
+
+    def _find_required(self, file: PythonFile) -> dict[str, Location]:
+        """The packages that its top level imports. A line inside a string is no import."""
+        found: dict[str, Location] = {}
+        for line in file.imports:
+            root = line.module.partition(".")[0]
+            is_package = root in self._list_packages(file) or root == "distutils"  # setuptools supplies it
+            if is_package and not (line.is_nested or line.is_relative or root in found):
+                before = file.text[: line.offset]
+                if not (before.count('"""') % 2 or before.count("'''") % 2):
+                    found[root] = Location(file.path, before.count("\n") + 1, f"import {root}")
+        return found
 
     def _follow_imports(self, entries: Iterable[PythonFile], limit: Certainty) -> dict[PythonFile, None]:
         reached = dict.fromkeys(entries)
@@ -113,7 +126,11 @@ class CodeCollector:
             frozenset(each.path for each in self.list_reached(file)) if reach == "entry" else frozenset()
         )
         words = self._list_words(file) if reach != "unreached" else frozenset()
-        return CodeFile(reach, self._list_packages(file), self._scanner.scan(file).dynamic, words, reaches)
+        required: dict[str, Location] = {}
+        for each in reversed(self._follow_imports([file], "always")) if reach == "entry" else ():
+            required |= self._list_required(each)
+        dynamic = self._scanner.scan(file).dynamic
+        return CodeFile(reach, self._list_packages(file), dynamic, words, reaches, tuple(required.items()))
 
     def _list_uses(
         self, reach: dict[PythonFile, Reach], imported: Collection[PythonFile]
