@@ -1,6 +1,6 @@
 """Runs each rule's trial on the first and last release of its range, and on the releases just outside it.
 
-A trial is matrix/trials/RULE.py. It must fail an assertion inside the range, and pass outside it.
+A trial is matrix/reproductions/RULE.py. It must fail an assertion inside the range, and pass outside it.
 """
 
 import argparse
@@ -71,7 +71,7 @@ def run_trial(rule, release, args):
         return "cannot be installed", ""
     environment = os.environ | {"PYTHONPATH": str(folder), "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
     with tempfile.TemporaryDirectory() as scratch:
-        command = [args.python, ROOT / f"matrix/trials/{rule.id}.py"]
+        command = [args.python, ROOT / f"matrix/reproductions/{rule.id}.py"]
         result = subprocess.run(
             command, cwd=scratch, env=environment, capture_output=True, text=True, timeout=900
         )
@@ -86,7 +86,7 @@ def main():
     parser.add_argument("ids", nargs="*", metavar="RULE", help="default: all that have a trial")
     parser.add_argument("--python", required=True, help="an interpreter that has torch and nothing else")
     parser.add_argument(
-        "--folder", type=Path, default=ROOT / ".harvest/trials", help="where releases are installed"
+        "--folder", type=Path, default=ROOT / ".harvest/reproductions", help="where releases are installed"
     )
     args = parser.parse_args()
     rules, _ = read_rules(list_rule_files([ROOT / "matrix/rules"]), lambda name, specifier: None)

@@ -30,7 +30,7 @@ class CodeMarker(NamedTuple):
 
 
 class RuleTrial(NamedTuple):
-    """How to run matrix/trials/ID.py, which fails in the releases of one range in a rule's conditions."""
+    """How to run matrix/reproductions/ID.py, which fails in the releases of one range in a rule's conditions."""
 
     package: str
     specifier: str

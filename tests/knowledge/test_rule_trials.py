@@ -11,4 +11,4 @@ MATRIX = Path(__file__).parents[2] / "matrix"
 def test_a_rule_is_called_reproduced_exactly_if_it_has_a_script():
     rules, _ = read_rules(list_rule_files([MATRIX / "rules"]), lambda name, specifier: None)
     reproduced = {rule.id for rule in rules.values() if describe_proof(rule).startswith("Reproduced")}
-    assert reproduced == {path.stem for path in (MATRIX / "trials").glob("*-*.py")}
+    assert reproduced == {path.stem for path in (MATRIX / "reproductions").glob("*-*.py")}
