@@ -19,10 +19,10 @@ def list_tracked(folder: str, *names: str) -> list[str] | None:
     return None if listed is None else listed.split("\0")[:-1]
 
 
-def read_last_commit_date(folder: str) -> str:
-    """As "2025-05-10", or an empty string if git cannot tell."""
+def read_last_commit_date(folder: str, *patterns: str) -> str:
+    """As "2025-05-10", or an empty string if git cannot tell. `patterns` limit it to changes of such files."""
     # Unlike `git log`, this never runs the program that checks signatures.
-    listed = _run(folder, "rev-list", "-1", "--format=%cs", "HEAD", "--")
+    listed = _run(folder, "--no-literal-pathspecs", "rev-list", "-1", "--format=%cs", "HEAD", "--", *patterns)
     return listed.split()[-1] if listed else ""
 
 

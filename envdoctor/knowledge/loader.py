@@ -22,6 +22,7 @@ _HERE = os.path.dirname(__file__)
 _COMPILED = os.path.join(_HERE, "compiled")
 _SOURCE = os.path.join(os.path.dirname(os.path.dirname(_HERE)), "matrix")
 _SOURCES_OF_GROUP = {
+    "imports": (),
     "tables": ("hardware", "frameworks"),
     "launch": ("launch",),
     "trials": ("trials",),

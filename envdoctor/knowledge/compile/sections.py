@@ -212,6 +212,7 @@ GROUPS: dict[str, Callable[[Path], Sections]] = {
     "index": _index,
     "models": _models,
     "parts": _parts,
+    "imports": lambda source: {"imports": _toml(source / "imports.toml")},
 }
 
 

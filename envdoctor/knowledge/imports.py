@@ -1,0 +1,11 @@
+"""Which package installs which module."""
+
+from __future__ import annotations
+
+from envdoctor.knowledge.loader import load_matrix
+
+
+def list_providers(module: str) -> tuple[str, ...]:
+    """The packages that install a top-level module, the usual one first. Empty if the matrix does not know it."""
+    table, name = load_matrix().section("imports"), module.lower().replace("_", "-")
+    return tuple(table["providers"].get(module.lower()) or [name] * (name in table["same_name"]))
