@@ -9,11 +9,12 @@ from envdoctor.commands.pin.types import PinRequest
 from envdoctor.inputs.requirements import parse_requirement
 from envdoctor.knowledge.catalog import Platform, select_releases
 from envdoctor.knowledge.compile.catalog import compile_catalog, compile_full_catalogs
-from envdoctor.knowledge.compile.sections import store_instances, store_rules
+from envdoctor.knowledge.compile.sections import list_shipped_fields
 from envdoctor.knowledge.loader import Matrix, load_matrix
 from envdoctor.knowledge.release_files import Release
 from envdoctor.knowledge.rule import Rule
 from envdoctor.knowledge.rule_files import compile_fields
+from envdoctor.knowledge.rule_table import store_rules
 from envdoctor.model.facts import Fact, Facts, Package
 from envdoctor.rules.engine import evaluate
 
@@ -46,11 +47,14 @@ def tiny_matrix(releases, rules={}, recommended=(), stack=None):  # noqa: B006
     sections = {
         "catalogs": {name: max(one.date for one in found) for name, found in releases.items()},
         **{
-            f"catalogs.{n}": {**compile_catalog(found, mask_of), "instances": store_instances([])}
+            f"catalogs.{n}": {**compile_catalog(found, mask_of), "instances": store_rules([])}
             for n, found in releases.items()
         },
         "rules": store_rules(
-            [*(r for r in real.rules.values() if r.derived), *itertools.starmap(compiled, rules.items())]
+            map(
+                list_shipped_fields,
+                [*(r for r in real.rules.values() if r.derived), *itertools.starmap(compiled, rules.items())],
+            )
         ),
         "tables": {
             **real.section("tables"),

@@ -33,7 +33,8 @@ def read_text(path: str, max_bytes: int = MAX_BYTES) -> str:
             data = _last_stdin[0] = open_stdin().read(max_bytes + 1)
         else:
             with open(path, "rb") as file:
-                data = file.read(max_bytes + 1)
+                # Asking for the limit would allocate all of it. A pipe has no size.
+                data = file.read(min(os.fstat(file.fileno()).st_size or max_bytes, max_bytes) + 1)
     except (OSError, ValueError) as error:
         raise InputError(getattr(error, "strerror", None) or str(error), shown_path(path)) from None
     if len(data) > max_bytes:

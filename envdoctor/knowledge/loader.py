@@ -6,14 +6,14 @@ import functools
 import json
 import os
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
 from envdoctor.knowledge.catalog import Catalog
-from envdoctor.knowledge.condition_table import make_condition_loader
 from envdoctor.knowledge.hardware import Hardware
-from envdoctor.knowledge.masks import ALL_RELEASES, Releases
-from envdoctor.knowledge.rule import CONDITION_FIELDS, Rule
+from envdoctor.knowledge.masks import Releases
+from envdoctor.knowledge.rule import Rule
+from envdoctor.knowledge.rule_table import RulesById, RuleTable
 from envdoctor.knowledge.versions import satisfies
 from envdoctor.model.facts import NCCL_WHEELS
 
@@ -38,8 +38,6 @@ _SOURCES_OF_GROUP = {
     "parts": (),
 }
 
-_CONDITIONS = slice(Rule._fields.index(CONDITION_FIELDS[0]), Rule._fields.index(CONDITION_FIELDS[-1]) + 1)
-
 
 class Matrix:
     """All that envdoctor knows: releases, rules and hardware."""
@@ -56,13 +54,8 @@ class Matrix:
         return Matrix(self.section, rules)
 
     @functools.cached_property
-    def rules(self) -> Mapping[str, Rule]:
-        conditions, rows = self.section("rules")
-        load, shipped = make_condition_loader(conditions), []
-        for row in map(list, rows):
-            row[_CONDITIONS] = map(load, row[_CONDITIONS])
-            shipped.append(Rule(*row))
-        return {rule.id: rule for rule in (*shipped, *self.own_rules)}
+    def rules(self) -> RulesById:
+        return RulesById(RuleTable(self.section("rules"), Rule), self.own_rules)
 
     @functools.cached_property
     def hardware(self) -> Hardware:
@@ -107,22 +100,20 @@ class Matrix:
         catalog = self.catalog(name)
         return catalog.admits(version, specifier) if catalog else satisfies(version, specifier)
 
-    def instances(self, name: str, releases: Releases = ALL_RELEASES, *, notes: bool = True) -> list[Rule]:
-        """The derived rules about what these releases of a package ask of others."""
-        return [
-            self.rules[fields["id"]]._replace(
-                **fields | {key: load(fields[key]) for key in CONDITION_FIELDS if key in fields}
-            )
-            for load, rows in self._open_instances(name)
-            for affected, fields in rows
-            if affected & releases and (notes or fields.get("ceiling") != "note")
-        ]
+    def select_instances(self, releases: Mapping[str, Releases], keys: Container[str]) -> list[Rule]:
+        """The derived rules about what these releases ask of each other."""
+        tables = (table for name in releases for table in self._open_instances(name))
+        return [rule for table in tables for rule in table.select(releases, keys)]
 
-    def _read_instances(self, name: str) -> list[tuple[Callable[[int], Any], list[Any]]]:
+    def _read_instances(self, name: str) -> list[RuleTable]:
         stored = [self.section(f"links.{name}")] if name in self.section("links") else []
         if name in self.packages:
             stored.append(self.section(f"catalogs.{name}")["instances"])
-        return [(make_condition_loader(conditions), rows) for conditions, rows in stored]
+        return [
+            RuleTable(each, lambda **fields: self.rules[fields["id"]]._replace(**fields))
+            for each in stored
+            if each["ids"]
+        ]
 
 
 def _read_shipped_section(name: str) -> Any:

@@ -8,7 +8,17 @@ from collections.abc import Callable, Iterator, Sequence
 
 from envdoctor.knowledge.expressions import AllOf, AnyOf, Condition, FactTest, Not, PackageTest
 from envdoctor.knowledge.indexes import TORCH_COMPANIONS
-from envdoctor.knowledge.masks import ABSENT, Choices, choices_of, release_at, releases_of, split, union
+from envdoctor.knowledge.masks import (
+    ABSENT,
+    ALL_RELEASES,
+    Choices,
+    Releases,
+    choices_of,
+    release_at,
+    releases_of,
+    split,
+    union,
+)
 from envdoctor.knowledge.rule import Rule, list_missing_packages
 from envdoctor.model.facts import NCCL_WHEELS, Build, Facts, Package, Severity
 from envdoctor.model.keys import BUILD_KEYS, SUPPORT_KEYS, Key, namespace_of
@@ -16,8 +26,7 @@ from envdoctor.resolve.candidates import CandidateSet
 from envdoctor.resolve.problem import Incompatibility, Reason, Terms, rule_out
 from envdoctor.rules.binary import check_binaries, have_other_cuda
 from envdoctor.rules.builds import GPU_PACKAGES, infer_build
-from envdoctor.rules.context import Context, build_stack_context, compare, expand_contexts
-from envdoctor.rules.engine import list_curated_rules
+from envdoctor.rules.context import Context, build_stack_context, collect_keys, compare, expand_contexts
 from envdoctor.rules.models import find_supporting_releases
 from envdoctor.rules.severity import fit_to_use, max_severity_of
 
@@ -29,34 +38,42 @@ def compile_rules(candidates: CandidateSet, target: Facts, about: str | None = N
     """
     matrix, compiler = candidates.matrix, _RuleCompiler(candidates)
     target = target._replace(packages=candidates.fixed)
-    rules = (
-        [rule for rule in list_curated_rules(matrix) if about in rule.subjects]
-        if about
-        else _list_rules(candidates)
-    )
     contexts = list(expand_contexts(build_stack_context(target, matrix), target.jobs, matrix))
+    keys = collect_keys(contexts).union(BUILD_KEYS, SUPPORT_KEYS)
+    if about:
+        rules = [
+            rule for rule in matrix.rules.select(_list_releases(candidates), keys) if about in rule.subjects
+        ]
+    else:
+        rules = _list_rules(candidates, keys)
     found = [one for rule in rules for one in compiler.compile_for_all(rule, contexts)]
     if target.gpus or Key.DRIVER_CUDA in target.values:
         found += compiler.compile_builds(target)
     return found if about else [*found, *compiler.compile_companions()]
 
 
-def admit_undeclared(candidates: CandidateSet) -> None:
+def admit_undeclared(candidates: CandidateSet, target: Facts) -> None:
     """Lets the solver add the packages that some rule reports as missing."""
-    for rule in _list_rules(candidates):
+    for rule in _list_rules(candidates, set(target.values).union(*(job.values for job in target.jobs))):
         for name in list_missing_packages(rule):
             candidates.admit(name)
     candidates.explore()
 
 
-def _list_rules(candidates: CandidateSet) -> list[Rule]:
-    matrix = candidates.matrix
-    rules = list_curated_rules(matrix)
-    for name, domain in candidates.domains.items():
-        rules += matrix.instances(name, releases_of(domain), notes=False)
+def _list_releases(candidates: CandidateSet) -> dict[str, Releases]:
+    """The releases that each package may get."""
+    releases = dict.fromkeys(("nccl", *candidates.fixed), ALL_RELEASES)
     for name, package in candidates.fixed.items():
-        if (catalog := matrix.catalog(name)) and package.version:
-            rules += matrix.instances(name, release_at(catalog.nearest(package.version)), notes=False)
+        if (catalog := candidates.matrix.catalog(name)) and (
+            position := catalog.position(package.version)
+        ) is not None:
+            releases[name] = release_at(position)
+    return releases | {name: releases_of(domain) for name, domain in candidates.domains.items()}
+
+
+def _list_rules(candidates: CandidateSet, keys: set[str]) -> list[Rule]:
+    matrix, releases = candidates.matrix, _list_releases(candidates)
+    rules = matrix.rules.select(releases, keys) + matrix.select_instances(releases, keys)
     open_keys = {*candidates.domains, *(["nccl"] if candidates.domains.keys() & NCCL_WHEELS else [])}
     open_keys.update([key for key in BUILD_KEYS if namespace_of(key) in open_keys])
     return [rule for rule in rules if rule.ceiling != "note" and not open_keys.isdisjoint(rule.mentions)]

@@ -77,7 +77,7 @@ class RepairProblem:
             find_catalog=find_catalogs(settings, matrix.catalog, platform),
         )
         if reach:
-            admit_undeclared(candidates)
+            admit_undeclared(candidates, target)
         installed = {one.name: candidates.choice(one) for one in movable if one.name in candidates.domains}
         self.present = dict.fromkeys(candidates.domains, ABSENT) | installed
         self.hard = [*candidates.list_unavailable(pinned, compiling=False, kept=installed)]

@@ -3,13 +3,13 @@
 import functools
 import operator
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from envdoctor.knowledge import versions
 from envdoctor.knowledge.expressions import AllOf, AnyOf, Condition, FactTest, Not, PackageTest
 from envdoctor.knowledge.loader import Matrix
-from envdoctor.knowledge.masks import Releases
+from envdoctor.knowledge.masks import ALL_RELEASES, Releases, release_at
 from envdoctor.model.facts import UNKNOWN, Fact, Facts, Gpu, Job, Package, Value
 from envdoctor.model.keys import BUILD_KEYS, MODEL, VERSION_KEYS, Key, namespace_of
 from envdoctor.rules.infer import list_gpu_facts
@@ -71,6 +71,11 @@ class Context(NamedTuple):
         if self.development_side is not None:
             return sides[self.development_side]
         return sides[0] if sides[0] == sides[1] else None
+
+    def list_releases(self) -> dict[str, Releases]:
+        """The releases that each package of the stack may be."""
+        known = {name: release_at(position) for name, position in self.positions.items()}
+        return dict.fromkeys(self.facts.packages, ALL_RELEASES) | known
 
     def is_absent(self, name: str) -> bool:
         if self.facts.completeness == "predicted":
@@ -147,6 +152,11 @@ def build_stack_context(facts: Facts, matrix: Matrix) -> Context:
     unlisted = (package.version or "" for name, package in facts.packages.items() if name not in positions)
     has_development_build = any(map(versions.is_development, unlisted))
     return Context(facts, values, facts.known_unset, positions, matrix, has_development_build)
+
+
+def collect_keys(contexts: Iterable[Context]) -> set[str]:
+    """The facts that any of them has."""
+    return set[str]().union(*(context.values for context in contexts))
 
 
 def list_distinct_gpus(facts: Facts) -> list[Gpu]:

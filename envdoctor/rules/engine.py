@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 
 from envdoctor.knowledge.loader import Matrix
-from envdoctor.knowledge.masks import ALL_RELEASES, release_at
+from envdoctor.knowledge.masks import ALL_RELEASES
 from envdoctor.knowledge.rule import Rule
 from envdoctor.model.facts import Facts, Job, Location, Observation, Unchecked
 from envdoctor.model.findings import Finding, Report
@@ -14,7 +14,7 @@ from envdoctor.model.keys import Key
 from envdoctor.model.script_keys import ScriptKey
 from envdoctor.rules.binary import check_binaries, check_companions
 from envdoctor.rules.code_markers import apply_markers
-from envdoctor.rules.context import Context, build_stack_context, expand_contexts
+from envdoctor.rules.context import Context, build_stack_context, collect_keys, expand_contexts
 from envdoctor.rules.declared import check_requirements, check_wheel_torch
 from envdoctor.rules.dedupe import merge_by_cause, merge_repeats, sort_findings
 from envdoctor.rules.infer import infer_facts
@@ -68,16 +68,12 @@ def _list_unknown_models(contexts: list[Context]) -> Iterable[Unchecked]:
     return list_unknown_models(models)
 
 
-def list_curated_rules(matrix: Matrix) -> list[Rule]:
-    """The rules that a person wrote, and that apply without a log."""
-    return [rule for rule in matrix.rules.values() if not rule.derived and rule.ceiling != "log"]
-
-
 def _apply_rules(base: Context, contexts: list[Context], matrix: Matrix) -> Iterator[Finding]:
-    rules = apply_markers(list_curated_rules(matrix), base.facts.packages.values())
-    for name in base.facts.packages:
-        releases = release_at(base.positions[name]) if name in base.positions else ALL_RELEASES
-        rules += matrix.instances(name, releases)
+    releases, keys = base.list_releases(), collect_keys(contexts)
+    # What a package's own files show outranks its version.
+    marked = [name for name, one in base.facts.packages.items() if one.markers_true or one.markers_false]
+    rules = matrix.rules.select(releases | dict.fromkeys(marked, ALL_RELEASES), keys)
+    rules = apply_markers(rules, base.facts.packages.values()) + matrix.select_instances(releases, keys)
     if len(contexts) == 1:
         yield from filter(None, (apply_rule(rule, contexts[0], matrix) for rule in rules))
     else:

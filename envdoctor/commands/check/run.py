@@ -165,7 +165,8 @@ def judge_stack(facts: Facts, matrix: Matrix, config: Config = _NO_CONFIG) -> tu
 def _list_cases(stacks: Sequence[Facts], config: Config, matrix: Matrix) -> Iterator[tuple[list[str], Facts]]:
     """Each different pair of stack and target, with the names of all that are like it."""
     alike: dict[object, tuple[list[str], Facts]] = {}
-    tested = collect_tested_keys(matrix.rules.values()) if stacks[1:] else frozenset()
+    has_nodes = stacks[1:] and any(Key.HOST_NODE in stack.values for stack in stacks)
+    tested = collect_tested_keys(matrix.rules.values()) if has_nodes else frozenset()
     for number, stack in enumerate(stacks):
         for target in config.targets:
             facts = apply_target(stack, target)

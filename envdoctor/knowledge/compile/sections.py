@@ -6,7 +6,7 @@ import functools
 import gzip
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +17,13 @@ from envdoctor.knowledge.api_issues import compile_api_rules, compile_name_index
 from envdoctor.knowledge.catalog import Catalog, select_releases
 from envdoctor.knowledge.compile.catalog import compile_catalog, compile_full_catalogs
 from envdoctor.knowledge.compile.extras import compile_supported_ranges
-from envdoctor.knowledge.condition_table import Row, store_condition
 from envdoctor.knowledge.expressions import MaskOf, PackageTest, list_tests, parse_package_test
 from envdoctor.knowledge.framework_files import compile_frameworks
-from envdoctor.knowledge.masks import ALL_RELEASES
 from envdoctor.knowledge.models import compile_models
 from envdoctor.knowledge.release_files import read_releases
 from envdoctor.knowledge.rule import CONDITION_FIELDS, Rule
 from envdoctor.knowledge.rule_files import compile_fields, list_rule_files, read_rules
+from envdoctor.knowledge.rule_table import store_rules
 from envdoctor.model.facts import NCCL_WHEELS
 
 Sections = dict[str, Any]
@@ -51,27 +50,10 @@ def _mask_of(source: Path) -> MaskOf:
     )
 
 
-def store_rules(rules: Iterable[Rule]) -> tuple[list[Row], list[Row]]:
-    """The conditions, and each rule's fields apart from its examples."""
-    table: dict[Row, int] = {}
-    rows: list[Row] = [
-        list(_store_fields(rule._asdict(), table).values())[: Rule._fields.index("examples")]
-        for rule in rules
-    ]
-    return list(table), rows
-
-
-def store_instances(instances: Iterable[dict[str, Any]]) -> tuple[list[Row], list[Row]]:
-    """The conditions, and each derived rule's fields with the releases that its first condition names."""
-    table: dict[Row, int] = {}
-    rows: list[Row] = [
-        (one["when"].parts[0].releases or ALL_RELEASES, _store_fields(one, table)) for one in instances
-    ]
-    return list(table), rows
-
-
-def _store_fields(fields: dict[str, Any], table: dict[Row, int]) -> dict[str, Any]:
-    return fields | {key: store_condition(fields[key], table) for key in CONDITION_FIELDS if key in fields}
+def list_shipped_fields(rule: Rule) -> dict[str, Any]:
+    """Those that differ from the default, apart from the examples."""
+    fields = rule._replace(examples={})._asdict()
+    return {key: value for key, value in fields.items() if value != Rule._field_defaults.get(key)}
 
 
 def _tables(source: Path) -> Sections:
@@ -111,7 +93,7 @@ def _catalogs(source: Path) -> Sections:
     for name, found in releases.items():
         table = sections[f"catalogs.{name}"] = compile_catalog(found, _mask_of(source))
         ranges = compile_supported_ranges(Catalog(name, table), policy)
-        table["instances"] = store_instances(compile_fields(one, _mask_of(source)) for one in ranges)
+        table["instances"] = store_rules(compile_fields(one, _mask_of(source)) for one in ranges)
     named = [
         (row.name, row.specifier) for name in releases for row in sections[f"catalogs.{name}"]["requirements"]
     ]
@@ -159,7 +141,7 @@ def _rules(source: Path) -> Sections:
         for marker in rule.markers:
             markers[marker.package].append((rule.id, marker))
     return {
-        "rules": store_rules(rules.values()),
+        "rules": store_rules(map(list_shipped_fields, rules.values())),
         "rules.markers": markers,
         # "nccl" stands for several wheels, so its tests cannot hold a mask as the others do.
         "rules.nccl": {
@@ -173,7 +155,7 @@ def _links(source: Path) -> Sections:
     for instance in compile_api_rules(source / "api"):
         fields = compile_fields(instance, _mask_of(source))
         by_consumer[fields["when"].parts[0].name].append(fields)
-    stored = {f"links.{name}": store_instances(found) for name, found in by_consumer.items()}
+    stored = {f"links.{name}": store_rules(found) for name, found in by_consumer.items()}
     return {"links": sorted(by_consumer), **stored}
 
 
