@@ -52,8 +52,8 @@ def _silence_stdout() -> None:
 
 
 def console() -> int:
-    """`main` as a process of its own, whose few cycles are not worth the collector's passes."""
-    gc.set_threshold(200_000)
+    """`main` as a process of its own. Most commands end before their few cycles are worth collecting."""
+    gc.set_threshold(0 if sys.argv[1:2] in (["check"], ["pin"]) else 200_000)
     status = main()
     gc.freeze()
     return status
