@@ -58,7 +58,7 @@ def wheel(clone, tmp_path_factory):
 def test_the_installed_package_is_under_15_mb(wheel):
     with zipfile.ZipFile(wheel) as archive:
         sizes = {member.filename: member.file_size for member in archive.infolist()}
-    assert "envdoctor/knowledge/compiled/rules.json.gz" in sizes
+    assert "envdoctor/knowledge/compiled/sections.bin" in sizes
     bytecode = 2.1 * sum(size for name, size in sizes.items() if name.endswith(".py"))
     assert sum(sizes.values()) + bytecode < 15_000_000
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import os
+import pickle
 import zlib
 from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
@@ -17,7 +18,7 @@ from envdoctor.knowledge.rule_table import RulesById, RuleTable
 from envdoctor.knowledge.versions import satisfies
 from envdoctor.model.facts import NCCL_WHEELS
 
-_GZIP = 31  # zlib reads gzip too, and imports in a tenth of the time
+SECTIONS_FILE, CONTENTS_FILE = "sections.bin", "contents.pickle"
 _HERE = os.path.dirname(__file__)
 _COMPILED = os.path.join(_HERE, "compiled")
 _SOURCE = os.path.join(os.path.dirname(os.path.dirname(_HERE)), "matrix")
@@ -116,9 +117,17 @@ class Matrix:
         ]
 
 
+@functools.cache
+def _locate_sections() -> dict[str, tuple[int, int]]:
+    with open(os.path.join(_COMPILED, CONTENTS_FILE), "rb") as file:
+        return dict(pickle.load(file))
+
+
 def _read_shipped_section(name: str) -> Any:
-    with open(os.path.join(_COMPILED, f"{name}.json.gz"), "rb") as file:
-        return json.loads(zlib.decompress(file.read(), _GZIP))
+    offset, size = _locate_sections()[name]
+    with open(os.path.join(_COMPILED, SECTIONS_FILE), "rb", buffering=0) as file:
+        file.seek(offset)
+        return pickle.loads(zlib.decompress(file.read(size)))
 
 
 def _source_stamp(group: str) -> object:
