@@ -24,6 +24,9 @@ def holds_on_linux(
         raise InputError(f"invalid marker {marker[:80]!r}", path) from None
 
 
+_parse = functools.lru_cache(maxsize=4096)(Marker)
+
+
 @functools.lru_cache(maxsize=4096)
 def _holds(marker: str, python: str, chosen: frozenset[str]) -> bool:
     # uv and Poetry test several extras at once, which only the newer `in extras` form can express.
@@ -34,4 +37,4 @@ def _holds(marker: str, python: str, chosen: frozenset[str]) -> bool:
     )
     environment: dict[str, str | frozenset[str]] = {"extras": chosen, "dependency_groups": chosen}
     environment |= build_marker_environment(Platform(python))
-    return Marker(marker).evaluate(environment, context="lock_file")
+    return _parse(marker).evaluate(environment, context="lock_file")

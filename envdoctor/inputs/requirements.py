@@ -121,9 +121,11 @@ def _parse_source(text: str, editable: bool) -> Requirement:
 
 def _parse_wheel_name(url: str) -> tuple[str, str]:
     """The name and exact version that a wheel's file name reveals."""
+    filename = re.sub("(?i)%2B", "+", re.split(r"[/\\]", re.split("[?#]", url)[0])[-1])
+    if not filename.endswith(".whl"):
+        return "", ""
     from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
-    filename = re.sub("(?i)%2B", "+", re.split(r"[/\\]", re.split("[?#]", url)[0])[-1])
     try:
         name, version, _, _ = parse_wheel_filename(filename)
     except InvalidWheelFilename:

@@ -25,8 +25,12 @@ class Platform(NamedTuple):
     @property
     def position(self) -> int:
         """Its bit in a mask of platforms. An unknown Python counts as the nearest one."""
-        minor = min(max(versions.series(self.python)[1] - 8, 0), len(PYTHONS) - 1)
-        return minor * len(ARCHES) + (self.arch == "aarch64")
+        return _find_python(self.python) * len(ARCHES) + (self.arch == "aarch64")
+
+
+@functools.cache
+def _find_python(python: str) -> int:
+    return min(max(versions.series(python)[1] - 8, 0), len(PYTHONS) - 1)
 
 
 PLATFORMS = tuple(Platform(python, arch) for python in PYTHONS for arch in ARCHES)
@@ -67,6 +71,7 @@ class Catalog:
         )  # those that the rules were written for
         self.unread: Releases = table.get("unread", 0)  # nothing is known of them but their versions
         self.lists_all: bool = table.get("lists_all", False)  # no other version was published
+        self.needs = functools.cache(self._list_needs)
         self._table = table
         self._masks: dict[str, Releases] = table["masks"]  # of the ranges that the matrix itself names
         self._positions: dict[str, int] = dict(zip(table["keys"], range(len(self.versions)), strict=True))
@@ -147,7 +152,9 @@ class Catalog:
         sources: Releases = self._table["sdists"] if compiling else self.source_only
         return (wheels | sources) & self.supports_python(platform)
 
-    def needs(self, position: int, platform: Platform, *, with_extras: bool = True) -> tuple[Dependency, ...]:
+    def _list_needs(
+        self, position: int, platform: Platform, *, with_extras: bool = True
+    ) -> tuple[Dependency, ...]:
         release, platform_bit = release_at(position), 1 << platform.position
         return tuple(
             Dependency(row.name, row.specifier, tuple(row.extras), row.for_extra)

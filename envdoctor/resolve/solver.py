@@ -47,7 +47,13 @@ class Search:
     def forbid(self, combinations: Sequence[Terms]) -> bool:
         """Rules out all the combinations, or, if that leaves no solution, none of them."""
         domains = self.domains
-        live = [terms for terms in combinations if all(domains[name] & mask for name, mask in terms.items())]
+        live = []
+        for terms in combinations:  # This runs often enough that `all` would double its time.
+            for name, mask in terms.items():
+                if not domains[name] & mask:
+                    break
+            else:
+                live.append(terms)
         if not live:
             return True
         watched = [terms for terms in live if len(terms) > 1]

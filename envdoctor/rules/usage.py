@@ -103,6 +103,18 @@ class UsageFinder:
             yield "*"  # a recipe does not say which code reads it
         yield from (part for key, part in self.tables["used_with"].items() if values.get(key))
 
+    def list_named(self, names: set[str]) -> list[CodeUse]:
+        """The overrides of these methods, and the uses of these attributes."""
+        return [use for name in names for use in self._by_name.get(name, ())]
+
+    @functools.cached_property
+    def _by_name(self) -> dict[str, list[CodeUse]]:
+        found = defaultdict(list)
+        for use in self.code.uses:
+            for name in (use.name,) if use.kind == "override" else use.target.attributes:
+                found[name].append(use)
+        return found
+
     def _find_names(self, paths: frozenset[str]) -> set[_Name]:
         return set[_Name]().union(*map(self._list_file_names, paths))
 
@@ -134,10 +146,6 @@ class PartUsage:
         self._locate_patch = functools.cache(self._find_patch)
         self._list_names = functools.cache(self._collect_names)
         self._get_state = functools.cache(self._decide)
-
-    @functools.cached_property
-    def _uses(self) -> list[CodeUse]:
-        return [use for path in self._paths for use in self._finder.uses.get(path, ())]
 
     def _collect(self, field: str) -> set[str]:
         files = self._finder.code.files
@@ -188,7 +196,9 @@ class PartUsage:
         methods, called = ({name.rpartition(".")[2] for name in each} for each in (replaced, calls))
         patches = (each for each in self._finder.code.patches if each.location.path in self._paths)
         places = [each.location for each in patches if _holds(each.target.dotted, replaced)]
-        for use in self._uses:
+        for use in self._finder.list_named(methods | called):
+            if use.location.path not in self._paths:
+                continue
             is_call = use.kind != "import" and not called.isdisjoint(use.target.attributes)
             if (use.name in methods and _replaces_method(use)) or (
                 is_call and _holds(use.target.dotted, calls)

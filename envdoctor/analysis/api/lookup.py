@@ -60,7 +60,10 @@ class IndexLookup:
     def _remember(self, key: Hashable, compute: Callable[[], T], recursive: T) -> T:
         outer, answers = self.same_for, self._known.setdefault(key, [])
         for same_for, answer in answers:  # noqa: B007
-            if all(self._find_bit(root) & mask for root, mask in same_for.items()):
+            for root, mask in same_for.items():
+                if not self._find_bit(root) & mask:
+                    break
+            else:
                 break
         else:
             if key in self._active:

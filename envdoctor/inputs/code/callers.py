@@ -57,7 +57,7 @@ class CallFinder:
         list_importers: Callable[[PythonFile], Iterable[PythonFile]],
     ) -> None:
         self._is_entry = is_entry
-        self._list_importers = list_importers
+        self._list_importers = functools.cache(list_importers)
         self._list_users = functools.cache(self._find_users)
         self._known: dict[tuple[PythonFile, tuple[str, ...]], Certainty] = {}
 

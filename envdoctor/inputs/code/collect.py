@@ -7,6 +7,8 @@ import os
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
+from ahocorasick_rs import AhoCorasick
+
 from envdoctor.analysis.api.compatibility import ApiChecker
 from envdoctor.inputs.code.callers import CallFinder, read_enclosing
 from envdoctor.inputs.code.files import PythonFile, Repository
@@ -43,8 +45,10 @@ class CodeCollector:
         self._list_imported = functools.cache(self._find_imported)
         self._list_required = functools.cache(self._find_required)
         self._list_packages = functools.cache(self._find_packages)
-        words = load_matrix().section("parts")["words"]
-        self._list_words = functools.cache(lambda file: frozenset(filter(file.text.__contains__, words)))
+        words = AhoCorasick(load_matrix().section("parts")["words"])
+        self._list_words = functools.cache(
+            lambda file: frozenset(words.find_matches_as_strings(file.text, overlapping=True))
+        )
         self._collect_files = functools.cache(self._read_files)
         self._describe = functools.cache(self._describe_file)
         self._list_file_uses = functools.cache(self._place_uses)

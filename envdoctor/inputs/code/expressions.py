@@ -81,10 +81,10 @@ class ExpressionReader(StatementContext):
     def read(self, node: ast.AST, branch: Branch) -> Meanings:
         """What the expression may be. Its uses are recorded on the way."""
         match node:
-            case ast.Constant(value=str() | int() | float() as value):
-                return [(Constant(value), TOP)]
             case ast.Name():
-                return self._read_reference(node, branch)
+                return self._read_reference(node, branch) if self.names.get(node.id) else ()
+            case ast.Constant():
+                return [(Constant(node.value), TOP)] if isinstance(node.value, (str, int, float)) else ()
             case ast.Attribute():
                 return self._read_attribute(node, branch)
             case ast.Call():
@@ -104,12 +104,19 @@ class ExpressionReader(StatementContext):
             case ast.Lambda() | ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
                 self._read_inner_scope(node, branch)
             case _:
-                self.read_all(list(ast.iter_child_nodes(node)), branch)
+                self.read_children(node, branch)
         return ()
+
+    def read_children(self, node: ast.AST, branch: Branch) -> None:
+        for field in node._fields:
+            if type(child := getattr(node, field)) is list:
+                self.read_all(child, branch)
+            elif isinstance(child, ast.expr):
+                self.read(child, branch)
 
     def read_all(self, nodes: Sequence[ast.AST], branch: Branch) -> None:
         for node in nodes:
-            if node._fields and type(node) is not ast.Constant:
+            if node and node._fields and type(node) is not ast.Constant:
                 self.read(node, branch)
 
     def _read_reference(self, node: ast.Name, branch: Branch) -> Meanings:
@@ -223,6 +230,13 @@ class ExpressionReader(StatementContext):
         if name not in self.names and (special := self._read_builtin(call, name, branch)) is not None:
             return special
         callees, receivers = self._read_callee(call, branch)
+        if not (
+            callees or receivers
+        ):  # Most calls are of something unknown, so their arguments need no list.
+            self.read_all(
+                [*call.args, *(each.value for each in call.keywords if not _is_unpacked_name(each))], branch
+            )
+            return ()
         positional, arguments = self.read_arguments(call, branch)
         for value, bound in receivers:
             self._call_method(value, call, arguments, branch.within(bound))
@@ -357,6 +371,10 @@ class ExpressionReader(StatementContext):
             elif each.fields:  # The base may turn these into arguments, as msgspec does.
                 arguments = _remove_keywords(arguments, each.fields.__contains__)
         self._record_call(base, line, arguments, branch)
+
+
+def _is_unpacked_name(keyword: ast.keyword) -> bool:
+    return keyword.arg is None and isinstance(keyword.value, ast.Name)
 
 
 def _list_taken_keywords(init: Function) -> set[str] | None:

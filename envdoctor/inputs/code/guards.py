@@ -51,6 +51,7 @@ TOP = Branch()
 NEVER, CONDITIONAL, GUARDED = Guard(()), Guard(certainty="conditional"), Guard(certainty="guarded")
 
 
+@functools.cache
 def least_certain(*certainties: Certainty) -> Certainty:
     return max(certainties, key=CERTAINTIES.index)
 

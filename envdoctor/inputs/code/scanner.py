@@ -29,6 +29,7 @@ _HIDES_IMPORTS = re.compile(
 _TESTS_VERSION = re.compile(
     rf"""(?:version\(|name = )["']({"|".join(list_indexed_packages().values())})["']"""
 )
+_INSIDE_NAME = re.compile(r"[\w.]")
 _NAMED_IMPORT = re.compile(r"""(?:import_module|__import__)\(["'](\w+)""")
 _MODULE_PATCH = re.compile(r"""sys\.modules(?:\[|\.setdefault\()["']([\w.]+)["'](?:\] *=[^=]|,)""")
 
@@ -132,7 +133,7 @@ class Scanner:
             bound = Symbol(line.alias) if line.alias == imported.root else imported
             places = {(imported, ""): line.offset}
             for found in _compile_chain(line.alias).finditer(text) if not line.name[:1].isupper() else ():
-                if not re.match(r"[\w.]", text[found.start() - 1]):
+                if not _INSIDE_NAME.match(text, found.start() - 1):
                     places.setdefault((bound.child(*found[1].split(".")[1:]), found[2]), found.start())
             for (symbol, assigned), offset in places.items():
                 if assigned or line.name == "*" or self._can_fail(symbol):

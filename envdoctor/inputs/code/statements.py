@@ -89,6 +89,11 @@ class FileReader(ExpressionReader):
 
     def _read_statement(self, node: ast.stmt, branch: Branch) -> Branch | None:
         match node:
+            case ast.Assign() | ast.AnnAssign() if node.value:
+                self._read_assignment(node, node.value, branch)
+            case ast.Expr():
+                self.read(node.value, branch)
+                return None if _ends_process(node) else branch
             case ast.Import() | ast.ImportFrom():
                 return self._read_import(node, branch)
             case ast.If():
@@ -101,16 +106,14 @@ class FileReader(ExpressionReader):
                 self._define_function(node, branch, self.cls if self.function else None, False)
             case ast.ClassDef():
                 self._define_class(node, branch)
-            case ast.Assign() | ast.AnnAssign() if node.value:
-                self._read_assignment(node, node.value, branch)
             case ast.Assert():
                 self.read(node.test, branch)
                 if _MAY_REFUSE.search(self._read_source(node.test)):
                     self._record_refusal(node.lineno, branch, self.decide(node.test, branch)[1])
                 return self._continue_after(node.test, branch, 0, is_return=False)
-            case ast.Return() | ast.Continue() | ast.Break() | ast.Raise() | ast.Expr():
-                self.read_all(list(ast.iter_child_nodes(node)), branch)
-                return branch if isinstance(node, ast.Expr) and not _ends_process(node) else None
+            case ast.Return() | ast.Continue() | ast.Break() | ast.Raise():
+                self.read_children(node, branch)
+                return None
             case _:
                 self._read_other(node, branch)
         return branch
@@ -185,7 +188,9 @@ class FileReader(ExpressionReader):
             meanings = [(VersionFlag(False), TOP)]
         elif not meanings or isinstance(value, ast.Call):
             source = self._read_source(value)
-            if _MAY_PROBE.search(source) and not any(isinstance(each, Instance) for each, _ in meanings):
+            if _MAY_PROBE.search(source.lower()) and not any(
+                isinstance(each, Instance) for each, _ in meanings
+            ):
                 meanings = [(VersionFlag(bool(VERSION_TEST.search(source))), TOP)]
         for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
             self._assign(target, meanings, branch)
@@ -221,8 +226,8 @@ class FileReader(ExpressionReader):
     def _list_truths(self, test: ast.expr) -> Callable[[], tuple[Truths, Guard]]:
         """A function that gives the test's truth for each set of releases, and the guard for an unknown truth."""
         names, function = self.names, self.function
+        known: list[tuple[Truths, Guard]] = []
 
-        @functools.cache
         def evaluate() -> tuple[Truths, Guard]:
             if is_type_checking(test) or isinstance(test, ast.Constant):
                 return [
@@ -235,19 +240,25 @@ class FileReader(ExpressionReader):
                 each for word in mentioned for each, _ in names.get(word, ()) if isinstance(each, VersionFlag)
             ]
             is_about_versions = VERSION_TEST.search(" ".join(mentioned)) or any(each[0] for each in flags)
-            if not (flags or is_about_versions or _MAY_PROBE.search(" ".join(mentioned))):
+            probes = set(_MAY_PROBE.findall(" ".join(mentioned).lower()))
+            if not (flags or is_about_versions or probes):
                 return [(ALWAYS, None)], CONDITIONAL
             names_package = any(
                 isinstance(each, Symbol) for word in mentioned for each, _ in names.get(word, ())
             )
-            if not (flags or names_package) and set(_MAY_PROBE.findall(" ".join(mentioned))) == {"hasattr"}:
+            if not (flags or names_package) and probes == {"hasattr"}:
                 return [
                     (ALWAYS, None)
                 ], GUARDED  # The evaluator knows nothing of objects, and is slow to start.
             truths = self._surroundings.evaluate_test(self.file, test, function)
             return truths, GUARDED if is_about_versions else CONDITIONAL
 
-        return evaluate
+        def evaluate_once() -> tuple[Truths, Guard]:  # functools.cache takes longer to set up than most tests
+            if not known:
+                known.append(evaluate())
+            return known[0]
+
+        return evaluate_once
 
     def decide(self, test: ast.expr, branch: Branch) -> tuple[Branch, Branch]:
         """The branches in which the test is true and false."""
@@ -406,9 +417,7 @@ class FileReader(ExpressionReader):
                 )
 
 
-_MAY_PROBE = re.compile(
-    r"(?i)version|hasattr|signature|argspec|(?<!\bis)_available|installed|find_spec|fields"
-)
+_MAY_PROBE = re.compile(r"version|hasattr|signature|argspec|_(?<!\bis_)available|installed|find_spec|fields")
 _MAY_REFUSE = re.compile(r"(?i:vers|hasattr)|[\"']\d+\.\d|^(not )?[A-Z_]{4}")
 
 
@@ -443,13 +452,18 @@ def _join_ends(branch: Branch, arms: Sequence[Branch], ends: Sequence[Branch | N
 def _merge_scopes(scopes: list[tuple[dict[str, Meanings], Branch]]) -> dict[str, Meanings]:
     (first, _), *others = scopes
     merged = dict(first)
-    for name in {name for names, _ in others for name in names if names[name] is not first.get(name)} | {
-        name for names, _ in others for name in first.keys() - names.keys()
-    }:
+    for name in {name for names, _ in others if names != first for name in _list_changed(first, names)}:
         held = [(names[name], arm) for names, arm in scopes if name in names]
         meanings = [(value, arm.within(at)) for known, arm in held for value, at in known or [(None, TOP)]]
         merged[name] = meanings if len(meanings) <= MAX_MEANINGS and any(known for known, _ in held) else ()
     return merged
+
+
+def _list_changed(first: dict[str, Meanings], second: dict[str, Meanings]) -> list[str]:
+    return [
+        *(name for name in second if second[name] is not first.get(name)),
+        *(first.keys() - second.keys()),
+    ]
 
 
 def _keep_instances(meanings: Meanings) -> Meanings:
