@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -245,3 +246,9 @@ def test_a_fix_for_a_lock_moves_the_pins_outside_the_matrix_too(envdoctor):
     pins = {"ms-swift": "4.6.0", "datasets": "4.1.1", "vllm": "0.36.0", "humming-kernels": "0.1.20"}
     pins |= dict(pin.split("==") for pin in checked().json["findings"][0]["pins"])
     assert (pins["humming-kernels"], checked().rules()) == ("0.1.19", [])
+
+
+def test_the_api_leaves_the_cycle_collector_as_it_was(tmp_path):
+    with pytest.raises(api.InputError):
+        api.check(tmp_path / "missing.txt")
+    assert gc.isenabled()
