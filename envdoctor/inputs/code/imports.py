@@ -1,0 +1,36 @@
+"""What a stack's entry points import, and where else the repository may tell people to install it."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+
+from envdoctor.inputs.discovery.folders import list_enclosing_folders
+from envdoctor.inputs.text import reread_text
+from envdoctor.model.code import Code
+from envdoctor.model.facts import Fact, Facts
+from envdoctor.model.keys import IMPORTS
+
+_READMES = ("README.md", "readme.md", "Readme.md", "README.rst")
+_ABOUT_INSTALLING = re.compile(r"install|set ?up|environment|require|dependenc|prerequisite|安装|环境|依赖")
+
+
+def add_import_facts(facts: Facts, code: Code) -> Facts:
+    required = [pair for file in code.files.values() for pair in file.required]
+    if not required:
+        return facts
+    values = {IMPORTS(name): Fact(True, place) for name, place in reversed(required)}
+    return facts._replace(values={**facts.values, **values}, known_unset=facts.known_unset | {IMPORTS})
+
+
+def read_install_advice(paths: Iterable[str]) -> str:
+    """What the READMEs above these files say about installing, in lower case. People follow prose too."""
+    folders = {folder for path in paths for folder in list_enclosing_folders(os.path.dirname(path))}
+    parts = []
+    for path in sorted(os.path.join(folder, name) for folder in folders for name in _READMES):
+        text = reread_text(path).lower()
+        parts += [line for line in text.split("\n") if "install" in line or "安装" in line]
+        sections = "".join(text.split("```")[::2]).split("\n#")
+        parts += [each for each in sections if _ABOUT_INSTALLING.search(each.partition("\n")[0])]
+    return "\n".join(parts)
