@@ -92,6 +92,7 @@ def read_environment(text: str, path: str, reader: RequirementsReader) -> Facts:
             )
             if install.requirements
         ),
-        values={Key.PYTHON: request.python} if request.python else {},
+        values={Key.PYTHON_ENV: Fact("conda", Location(path))}
+        | ({Key.PYTHON: request.python} if request.python else {}),
         omitted=frozenset({"setuptools"}),  # conda installs it with pip
     )

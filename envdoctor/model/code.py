@@ -143,7 +143,8 @@ class CodeFile(NamedTuple):
     dynamic: frozenset[str] = frozenset()  # import names whose use it hides; "*" stands for any
     words: frozenset[str] = frozenset()  # those of the words that rules ask about that its text has
     reaches: frozenset[str] = frozenset()  # for an entry point: the files that it may import, and itself
-    # For an entry point: the top-level modules of packages that it imports whenever it starts, each with one place.
+    # For an entry point: what it imports from packages whenever it starts, each with one place. These are top-level
+    # modules and, for packages outside the API index, dotted names.
     required: tuple[tuple[str, Location], ...] = ()
 
 
@@ -174,3 +175,5 @@ class Code(NamedTuple):
     patches: tuple[CodePatch, ...] = ()
     launches: tuple[CodeLaunch, ...] = ()
     is_partial: bool = False  # it holds only what some changed files affect
+    requested: frozenset[str] = frozenset()  # the packages that any of the repository's stacks names
+    install_advice: str = ""  # what its READMEs say about installing

@@ -184,6 +184,7 @@ class Facts(NamedTuple):
     # predicted: the packages of the matrix that `installs` would bring.
     completeness: Literal["all", "listing", "predicted", "partial"] = "partial"
     omitted: frozenset[str] = frozenset()  # never listed, as pip freeze never lists setuptools
+    may_install: frozenset[str] | None = None  # all that `installs` may bring; None if that is not known
     installs: tuple[Install, ...] = ()
     gpus: tuple[Gpu, ...] | None = None  # one entry per visible card
     values: Mapping[str, Fact] = {}  # python, driver, driver.cuda, gpu.*, host.*, env.* and model

@@ -19,6 +19,7 @@ class Key:
     """Every fact with a fixed name. docs/writing-a-rule.md says what each one means."""
 
     PYTHON = _define("python", is_version=True)
+    PYTHON_ENV = _define("python.env", "conda venv uv")
     DRIVER = _define("driver", is_version=True)
     DRIVER_CUDA = _define("driver.cuda", is_version=True)
     MODEL = _define("model")
@@ -134,7 +135,9 @@ class Namespace(str):
 
 
 # In these namespaces, any name is a key.
-ENV, FLAG, DEEPSPEED, MODEL = _OPEN = tuple(map(Namespace, ("env", "flag", "ds", "model")))
+ENV, FLAG, DEEPSPEED, MODEL, IMPORTS = _OPEN = tuple(
+    map(Namespace, ("env", "flag", "ds", "model", "imports"))
+)
 GPU, DRIVER, HOST, LAUNCH = map(Namespace, ("gpu", "driver", "host", "launch"))
 # Each is a package's name and a field of its Build.
 BUILD_KEYS = (Key.TORCH_CUDA, Key.TORCH_CXX11_ABI, Key.VLLM_CUDA, Key.NCCL_CUDA)
@@ -163,7 +166,7 @@ def subject_of(key: str) -> str | None:
     namespace = namespace_of(key)
     if namespace in (ENV, FLAG, DEEPSPEED):
         return str(LAUNCH)
-    return None if namespace in (Key.PYTHON, MODEL) else namespace
+    return None if namespace in (Key.PYTHON, MODEL, IMPORTS) else namespace
 
 
 def validate(key: str, operator: str, operand: str, frameworks: Collection[str]) -> None:

@@ -28,6 +28,7 @@ from envdoctor.model.keys import Key
 from envdoctor.redaction import redact_url
 from envdoctor.resolve.candidates import is_foreign, is_release, pinned_version
 from envdoctor.resolve.install_step import InstallStep, has_upper_bound
+from envdoctor.resolve.preinstalled import list_preinstalled
 from envdoctor.resolve.problem import Terms
 from envdoctor.rules.infer import infer_hardware, platform_of
 from envdoctor.wording import format_list
@@ -36,10 +37,10 @@ from envdoctor.wording import format_list
 def predict_install(facts: Facts, matrix: Matrix) -> Facts:
     """The facts with the packages that their installs would bring."""
     target = infer_hardware(facts, matrix)
-    attempts = []
+    attempts, given = [], tuple({**list_preinstalled(facts, matrix), **facts.packages}.items())
     for python in _list_pythons(facts, matrix):
         platform, cuda = platform_of(target, python), target.text(Key.DRIVER_CUDA) or ""
-        attempt = _predict(facts.installs, tuple(facts.packages.items()), platform, cuda, matrix)
+        attempt = _predict(facts.installs, given, platform, cuda, matrix)
         if not attempt.failed_step and not attempt.compiles:
             return attempt.finish(facts)
         attempts.append(attempt)

@@ -79,7 +79,10 @@ class Context(NamedTuple):
 
     def is_absent(self, name: str) -> bool:
         if self.facts.completeness == "predicted":
-            return (name in self.matrix.packages or name == "nccl") and name not in self.facts.omitted
+            is_known = self.facts.may_install is not None and name not in self.facts.may_install
+            return (
+                is_known or name in self.matrix.packages or name == "nccl"
+            ) and name not in self.facts.omitted
         return self.facts.completeness == "all" and name not in self.facts.omitted
 
     def look_up(self, key: str) -> tuple[Value] | bool | None:

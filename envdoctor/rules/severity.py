@@ -14,6 +14,7 @@ from envdoctor.model.script_keys import ScriptKey
 from envdoctor.rules.advice import advise
 from envdoctor.rules.builds import is_source_build
 from envdoctor.rules.context import Context
+from envdoctor.rules.imports import is_left_out, may_keep_old_setuptools
 
 
 def max_severity_of(rule: Rule) -> Severity:
@@ -128,6 +129,8 @@ def _describe_doubt(rule: Rule, context: Context, matrix: Matrix) -> str:
         if package is None:
             if context.facts.completeness == "predicted" and not _is_surely_missing(name, rule, context):
                 return f"no {name} from elsewhere"
+        elif name == "setuptools" and package.basis == "predicted" and may_keep_old_setuptools(context.facts):
+            return "an environment that does not start with an older setuptools"
         elif package.basis == "guessed" and has_range:
             return f"an installer that picks {name} {package.version}"
         elif is_source_build(package) and has_range:
@@ -146,6 +149,8 @@ def _is_left_off(rule: Rule, context: Context) -> bool:
 
 def _is_surely_missing(name: str, rule: Rule, context: Context) -> bool:
     """No base image has the package, and it is not merely an extra that some example scripts need."""
+    if Key.PYTHON_ENV in context.values and is_left_out(name, context.facts):
+        return True
     if not context.facts.jobs or name not in context.matrix.section("launch")["checks"]["never_preinstalled"]:
         return False
     keys = [test.name for test, _ in list_tests(rule.when) if isinstance(test, FactTest)]

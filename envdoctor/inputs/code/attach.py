@@ -10,6 +10,7 @@ from typing import NamedTuple
 from envdoctor.inputs.code.collect import CodeCollector
 from envdoctor.inputs.code.files import PythonFile, Repository
 from envdoctor.inputs.code.guards import least_certain
+from envdoctor.inputs.code.imports import add_import_facts, read_install_advice
 from envdoctor.inputs.discovery.folders import folders_above, list_script_folders
 from envdoctor.inputs.discovery.pairing import find_core_requests
 from envdoctor.inputs.documents import Document
@@ -49,6 +50,10 @@ class CodeAssigner:
         }
         self._collector = CodeCollector(repository, {*self._named, *self._launched})
         self._sources = [(path, facts) for path, facts in sources if find_core_requests(facts)]
+        used = [facts for _, facts in sources if not facts.is_unused]
+        self._requested = frozenset(
+            name for facts in used for name in (*facts.packages, *(one.name for one in facts.requirements))
+        )
         self._source_paths = {path for path, _ in self._sources}
         self._usual = {path for path, facts in self._sources if not facts.assumption}
         self._serving: dict[str, set[str]] = {}
@@ -142,7 +147,11 @@ class CodeAssigner:
                 for use in code.uses
             )
             code = code._replace(uses=tuple(uses))
-        return code._replace(is_partial=self._changed is not None and pins not in self._affected)
+        return code._replace(
+            is_partial=self._changed is not None and pins not in self._affected,
+            requested=self._requested,
+            install_advice=read_install_advice([pins, *(file.path for file in (*started, *scripts))]),
+        )
 
     def attach(self, pins: str, facts: Facts) -> Facts:
         source = next((path for path, each in self._sources if facts.label.startswith(each.label)), pins)
@@ -154,6 +163,7 @@ class CodeAssigner:
             if file.reach != "unreached"
         )
         gaps = tuple(Unchecked(f"the Python in {error.path}", error.cause) for error in errors if error)
+        facts = add_import_facts(facts, code)
         return complete_jobs(
             facts._replace(code=code if code.files else None, unchecked=facts.unchecked + gaps)
         )

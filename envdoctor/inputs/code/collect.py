@@ -16,7 +16,7 @@ from envdoctor.inputs.code.guards import least_certain
 from envdoctor.inputs.code.options import list_option_uses
 from envdoctor.inputs.code.scanner import Scanner
 from envdoctor.inputs.code.values import OwnParser
-from envdoctor.knowledge.api_index import list_rewritten_packages
+from envdoctor.knowledge.api_index import list_indexed_packages, list_rewritten_packages
 from envdoctor.knowledge.loader import load_matrix
 from envdoctor.model.code import (
     CERTAINTIES,
@@ -85,10 +85,12 @@ class CodeCollector:
         for line in file.imports:
             root = line.module.partition(".")[0]
             is_package = root in self._list_packages(file) or root == "distutils"  # setuptools supplies it
-            if is_package and not (line.is_nested or line.is_relative or root in found):
+            if is_package and not (line.is_nested or line.is_relative):
                 before = file.text[: line.offset]
                 if not (before.count('"""') % 2 or before.count("'''") % 2):
-                    found[root] = Location(file.path, before.count("\n") + 1, f"import {root}")
+                    names = (root, line.module, f"{line.module}.{line.name}".rstrip("."))
+                    for name in names[: 1 if root in list_indexed_packages() else None]:
+                        found.setdefault(name, Location(file.path, before.count("\n") + 1, f"import {name}"))
         return found
 
     def _follow_imports(self, entries: Iterable[PythonFile], limit: Certainty) -> dict[PythonFile, None]:

@@ -40,7 +40,7 @@ class InstallTracker:
         self.pythons: dict[str, Fact] = {}  # by virtual environment
         self.makes_venv = False
         self._venv = ""
-        self._made_by_conda: set[str] = set()
+        self._makers: dict[str, Fact] = {}  # the tool that made each virtual environment
         self._pip_config: dict[str, Word] = {}  # as the variables that it stands for
 
     def fork(self, files: ScriptFiles) -> InstallTracker:
@@ -77,16 +77,23 @@ class InstallTracker:
                 return [*stacks[:-1], stacks[-1]._replace(unchecked=(more,))]
             python = self.pythons.get(venv) or self.pythons.get("")
             values = {**base.values, Key.PYTHON: python} if python else base.values
+            if maker := self._makers.get(venv) or self._makers.get(""):
+                values = {**values, Key.PYTHON_ENV: maker}
             stack = base._replace(label=base.label + suffix, installs=base.installs + installs, values=values)
-            stacks.append(stack._replace(omitted=self._list_preinstalled(stack, venv)))
+            stacks.append(stack._replace(omitted=self._list_preinstalled(stack)))
         return stacks
 
-    def _list_preinstalled(self, stack: Facts, venv: str) -> frozenset[str]:
+    def _list_preinstalled(self, stack: Facts) -> frozenset[str]:
         """conda's environments come with setuptools, and so did Python's own before 3.12. uv's never do."""
         is_bare = any(install.installer == "uv" for install in stack.installs) or series(
             stack.text(Key.PYTHON) or ""
         ) >= (3, 12)
-        return frozenset(["setuptools"] if venv in self._made_by_conda or not is_bare else [])
+        return frozenset(["setuptools"] if stack.text(Key.PYTHON_ENV) == "conda" or not is_bare else [])
+
+    def _note_maker(self, tool: str, venv: str, call: ShellCall) -> None:
+        self._makers = self._makers | dict.fromkeys(
+            (venv, self._venv), Fact(tool, Location(call.path, call.line))
+        )
 
     def _add(self, install: Install, call: ShellCall, venv: str = "") -> None:
         if install.requirements:
@@ -158,6 +165,8 @@ class InstallTracker:
             posixpath.basename(arguments.positional[0].text.rstrip("/")) if arguments.positional else ".venv"
         )
         self._create(name)
+        if {"--system-site-packages", "--seed"}.isdisjoint(arguments.options):
+            self._note_maker("uv" if call.words[0].name == "uv" else "venv", name, call)
         self._read_python(python, call, name)
         self._read_python(python, call)
 
@@ -244,7 +253,7 @@ class InstallTracker:
         if "create" in (word.text for word in words[:2]):
             self.makes_venv = True
             self._create(venv)
-            self._made_by_conda = {*self._made_by_conda, venv, self._venv}
+            self._note_maker("conda", venv, call)
         if action == "activate" and arguments.positional:
             self._activate(posixpath.basename(arguments.positional[0].text))
         elif action in ("env", "create", "install") and (name := arguments.text("--find-links")):
