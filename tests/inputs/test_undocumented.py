@@ -29,10 +29,10 @@ def check(capsys):
     return run
 
 
-@pytest.mark.parametrize(("remark", "is_optional"), [("", True), ("Or use Docker.", False)])
-def test_a_dockerfile_in_the_top_folder(remark, is_optional):
+@pytest.mark.parametrize(("remark", "is_unused"), [("", True), ("Or use Docker.", False)])
+def test_a_dockerfile_in_the_top_folder(remark, is_unused):
     write({"README.md": README + remark, "Dockerfile": "FROM python:3.11\nRUN pip install vllm"})
-    assert {each.label: bool(each.assumption) for each in read_stacks(["."])}["Dockerfile"] == is_optional
+    assert {each.label: each.is_unused for each in read_stacks(["."])}["Dockerfile"] == is_unused
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_an_invalid_line_in_the_readme_of_a_subfolder(check, remark, severity):
 
 
 @pytest.mark.parametrize(
-    ("remark", "is_checked"), [("", False), ("Start run.sh.", True), ("See examples/ppo.", True)]
+    ("remark", "is_checked"), [("", False), ("Start run.sh.", True), ("See `copy/examples/ppo`.", True)]
 )
 def test_the_examples_of_a_copied_framework(check, remark, is_checked):
     project = PROJECT.replace("'app'", "'verl'")
@@ -59,7 +59,7 @@ def test_the_examples_of_a_copied_framework(check, remark, is_checked):
         }
     )
     gaps = [gap.what for stack in read_stacks(["."]) for gap in stack.unchecked]
-    assert ("launch-space-after-backslash" in check("."), "copy/examples" not in gaps) == (
+    assert ("launch-space-after-backslash" in check("."), "copy/examples/ppo/run.sh" not in gaps) == (
         is_checked,
         is_checked,
     )

@@ -7,36 +7,25 @@ from itertools import pairwise
 
 from envdoctor.inputs.python_version import is_python_allowed
 from envdoctor.knowledge.loader import Matrix
-from envdoctor.model.facts import Fact, Facts, Job
-from envdoctor.model.findings import SEVERITIES, Finding
+from envdoctor.model.facts import Fact, Facts, Severity
+from envdoctor.model.findings import Finding
 from envdoctor.model.keys import Key
-from envdoctor.model.script_keys import ScriptKey
 from envdoctor.resolve.predict import predict_install
 from envdoctor.rules.engine import evaluate
 
 _USUAL_PYTHONS = ("3.10", "3.11", "3.12", "3.13")
-_REFUSALS = ("unsatisfiable", "build-without-torch")  # the installer itself stops
 
 
 def lower_assumed(findings: Sequence[Finding], installed: Facts) -> list[Finding]:
-    """Each by one level, or by two if nothing leads to the stack.
-
-    An error in exact pins that the installer accepts in silence counts as one level higher.
-    """
-    levels = 2 if installed.is_unused and not any(map(_is_launched_training, installed.jobs)) else 1
+    """The errors of an optional stack become warnings. Its other findings, and all of an unused one, become notes."""
 
     def lower(finding: Finding) -> Finding:
-        is_certain = (
-            finding.severity == "error" and finding.rule not in _REFUSALS and _is_pinned(finding, installed)
-        )
-        severity = SEVERITIES[
-            min(SEVERITIES.index(finding.severity) + levels - is_certain, len(SEVERITIES) - 1)
-        ]
+        severity: Severity = "warning" if finding.severity == "error" and not installed.is_unused else "note"
         if severity == finding.severity or finding.subjects == ("launch",):
             return finding
         return _add_condition(finding, installed.assumption)._replace(severity=severity)
 
-    return [lower(finding) for finding in findings] if installed.assumption else list(findings)
+    return list(map(lower, findings) if installed.assumption else findings)
 
 
 def lower_python_guesses(
@@ -67,11 +56,6 @@ def _list_absent(errors: list[Finding], first: Facts, second: Facts, matrix: Mat
         [each for each in evaluate(second, matrix).findings if each.severity == "error"] if changed else []
     )
     return [each for each in changed if not any(_is_same_fault(each, other) for other in others)]
-
-
-def _is_launched_training(job: Job) -> bool:
-    """A notebook's own job does not show that anyone opens the notebook."""
-    return job.is_training and ScriptKey.IMPLIED not in job.values and not job.origin.path.endswith(".ipynb")
 
 
 def _is_pinned(finding: Finding, installed: Facts) -> bool:

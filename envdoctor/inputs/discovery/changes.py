@@ -37,19 +37,15 @@ def read_changed(
     others = [
         found for found in find_files(".", find_settings) if isinstance(found, str) and found not in inputs
     ]
-    code = [path for path in (*inputs, *others) if is_code(path)]
+    files = [*inputs, *others]
     if is_reconfigured:
-        return (
-            select_independent(list(read_all([*inputs, *_select_inputs(others)], find_settings))),
-            None,
-            code,
-        )
+        documents, code = select_independent(list(read_all(_select_inputs(files), find_settings)), files)
+        return documents, None, code
     real = set(map(os.path.realpath, changed))
-    return (
-        select_independent(_read_related(list(inputs), changed, others, find_settings), ".", real),
-        real,
-        code,
-    )
+    related = _read_related(list(inputs), changed, others, find_settings)
+    documents, code = select_independent(related, files, ".", real)
+    # Any script may import a changed module, whether the README leads to it or not.
+    return documents, real, list(filter(is_code, files)) if any(map(is_code, changed)) else code
 
 
 def _read_related(

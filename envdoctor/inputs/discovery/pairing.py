@@ -36,6 +36,7 @@ class Candidate(NamedTuple):
     words: frozenset[str]  # of its label
     depth: int  # the length of the path of the nearest folder that it serves and that holds the script
     is_usual: bool  # False for an optional or undocumented install
+    is_unused: bool
 
 
 def find_core_requests(stack: Facts, with_sources: bool = True) -> dict[str, set[str]]:
@@ -93,7 +94,14 @@ def _group_by_folder(stacks: Sequence[tuple[Document, Facts]]) -> dict[str, list
         if requests := find_core_requests(stack):
             words, paths = _split_words(os.path.basename(stack.label)), (document.path, *document.stands_for)
             for folder in dict.fromkeys(each for path in paths for each in list_script_folders(path)):
-                candidate = Candidate(number, requests, words, len(folder), is_usual=not stack.assumption)
+                candidate = Candidate(
+                    number,
+                    requests,
+                    words,
+                    len(folder),
+                    not stack.assumption,
+                    stack.is_unused,
+                )
                 serving.setdefault(folder, []).append(candidate)
     return serving
 
@@ -101,8 +109,15 @@ def _group_by_folder(stacks: Sequence[tuple[Document, Facts]]) -> dict[str, list
 def _select_best(candidates: list[Candidate], script: Document, needed: set[str]) -> list[Candidate]:
     """Those that name what the script runs; of these the nearest; the usual; then any that it is named after."""
     words = _split_words(os.path.basename(script.path))
+    nearest = max((each.depth for each in candidates if not each.is_unused), default=0)
+    candidates = [each for each in candidates if not each.is_unused or each.depth > nearest]
     ranks = [
-        (len(needed & each.requests.keys()), each.depth, each.is_usual, len(words & each.words))
+        (
+            len(needed & each.requests.keys()),
+            each.depth,
+            each.is_usual,
+            len(words & each.words),
+        )
         for each in candidates
     ]
     top = max(ranks, default=None)

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from envdoctor.errors import InputError
 from envdoctor.inputs.aliases import names_other_accelerator
 from envdoctor.inputs.discovery.folders import folders_above, list_script_folders
 from envdoctor.inputs.discovery.pairing import find_core_requests
 from envdoctor.inputs.discovery.sequences import follow_sequences
-from envdoctor.inputs.discovery.undocumented import mark_undocumented
+from envdoctor.inputs.discovery.undocumented import follow_readmes
 from envdoctor.inputs.discovery.walk import find_files, may_hold_facts
 from envdoctor.inputs.documents import Document, read_document
 from envdoctor.inputs.kinds import (
     PACKAGE_LISTS,
     classify_name,
-    is_code,
     is_conda_environment,
     is_requirement_like,
     may_install,
@@ -39,9 +38,9 @@ _OTHER_ACCELERATOR = Facts(
 def read_folder(folder: str, find_settings: FindSettings) -> tuple[list[Document], list[str]]:
     """Its inputs, and the paths of its Python files and notebooks."""
     found = list(find_files(folder, find_settings))
-    code = [path for path in found if isinstance(path, str) and is_code(path)]
+    files = [path for path in found if isinstance(path, str)]
     inputs = (path for path in found if isinstance(path, InputError) or may_hold_facts(path))
-    return select_independent(list(read_all(inputs, find_settings)), folder), code
+    return select_independent(list(read_all(inputs, find_settings)), files, folder)
 
 
 def read_all(found: Iterable[str | InputError], find_settings: FindSettings) -> Iterator[Document]:
@@ -96,9 +95,12 @@ def _is_other_format(error: InputError) -> bool:
 
 
 def select_independent(
-    documents: list[Document], root: str = ".", changed: Collection[str] = ()
-) -> list[Document]:
-    """Leaves out files that are part of another, and requests whose lock is up to date. Mistakes stay."""
+    documents: list[Document], files: Sequence[str], root: str = ".", changed: Collection[str] = ()
+) -> tuple[list[Document], list[str]]:
+    """Leaves out files that are part of another, and requests whose lock is up to date. Mistakes stay.
+
+    `files` are all that may be inputs. The Python files and notebooks to read among them are returned too.
+    """
     documents = [_drop_unrelated_stacks(document) for document in documents]
     parts = {path for each in documents if each.stacks or each.launch.jobs for path in each.uses}
     locks = {source: document for document in documents for source in _list_lock_sources(document)}
@@ -117,7 +119,8 @@ def select_independent(
             kept[path] = kept[path]._replace(uses=kept[path].uses | sources)
     followed = follow_sequences(list(_mark_add_ons(list(kept.values()))))
     projects = _find_projects(documents)
-    return list(_add_frameworks(mark_undocumented(followed, root, changed, projects), projects))
+    rated, code = follow_readmes(followed, files, root, set(changed), projects)
+    return list(_add_frameworks(rated, projects)), code
 
 
 def _find_projects(documents: list[Document]) -> dict[str, Requirement]:

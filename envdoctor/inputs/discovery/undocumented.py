@@ -1,137 +1,194 @@
-"""Where the main README says how to install, the files that it does not lead to may be leftovers."""
+"""Where the README says how to install or to train, the files that it does not lead to may be leftovers."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
-from envdoctor.inputs.discovery.folders import folders_above
+from envdoctor.inputs.discovery.folders import folders_above, list_script_folders
+from envdoctor.inputs.discovery.manual import Manual, is_readme
 from envdoctor.inputs.documents import Document
+from envdoctor.inputs.kinds import is_code
 from envdoctor.inputs.requirements import make_unreadable_install
-from envdoctor.inputs.text import reread_text
 from envdoctor.knowledge.frameworks import load_packages
 from envdoctor.model.facts import Facts, Location, Requirement, Unchecked
 
-_READMES = ("README.md", "readme.md", "Readme.md", "README.rst")
-_EXAMPLE_FOLDERS = ("examples", "recipe", "recipes", "docker", "docs", "notebooks")
+_NOT_LED_TO = "the README does not lead there for training; name a file to check it"
+_PACKAGE_FILES = ("requirements", "project", "lock", "pipfile", "yaml")
 
 
-def mark_undocumented(
-    documents: list[Document], root: str, changed: Collection[str], found: dict[str, Requirement]
-) -> Iterator[Document]:
-    """`changed` has the real paths of files that someone is working on. `found` has each folder's project."""
-    projects = {folder: project.name for folder, project in found.items()}
-    roots = (each for document in documents for each in folders_above(document.path))
-    texts = {
-        folder: _read_instructions(folder, documents, projects.get(folder, ""))
-        for folder in dict.fromkeys(roots)
-        if folder == os.path.abspath(root)
-        or (folder > os.path.abspath(root) and os.path.exists(os.path.join(folder, ".git")))
-    }
-    for document in documents:
-        folder = next(filter(texts.__contains__, folders_above(document.path)), "")
-        if not texts.get(folder) or document.is_affected(set(changed)):
-            yield document
-        elif examples := _find_copied_examples(document, folder, texts[folder], projects):
-            why = (
-                "it is in a copy of another project, and the README does not lead there; name it to check it"
+def follow_readmes(
+    documents: list[Document],
+    files: Sequence[str],
+    root: str,
+    changed: set[str],
+    projects: dict[str, Requirement],
+) -> tuple[list[Document], list[str]]:
+    """The documents as the README of each repository rates them, and the code that is to be read.
+
+    `changed` has the real paths of files that someone is working on. `projects` has each folder's project.
+    """
+    groups: dict[str, tuple[dict[str, Document], dict[str, str]]] = {}
+    roots = {os.path.dirname(path): "" for path in (*files, *(each.path for each in documents))}
+    roots = {folder: _find_root(folder, root) for folder in roots}
+
+    def place(path: str) -> tuple[str, str]:
+        top = roots[os.path.dirname(path)]
+        groups.setdefault(top, ({}, {}))
+        return top, os.path.normpath(path).removeprefix(os.path.join(top, ""))
+
+    kept = [each for each in documents if not each.path]
+    for document in (each for each in documents if each.path):
+        top, name = place(document.path)
+        groups[top][0][name] = document
+    for path in files:
+        top, name = place(path)
+        groups[top][1][name] = path
+    code = []
+    for top, (own, paths) in groups.items():
+        project = projects.get(os.path.abspath(top))
+        copies = tuple(
+            os.path.join(folder, "")
+            for folder, each in projects.items()
+            if each.name in load_packages() and folder > os.path.abspath(top)
+        )
+        rater = _Rater(top, Manual(top, own, paths, project.name if project else ""), own, changed, copies)
+        kept += rater.rate_all()
+        code += [path for name, path in paths.items() if is_code(path) and rater.is_read(name, paths)]
+    return kept, code
+
+
+def _find_root(folder: str, root: str) -> str:
+    """The top folder of the innermost repository."""
+    root, folder = os.path.normpath(root), os.path.normpath(folder)
+    while folder not in (root, ".", os.sep) and not os.path.exists(os.path.join(folder, ".git")):
+        folder = os.path.dirname(folder) or "."
+    return folder
+
+
+class _Rater:
+    def __init__(
+        self,
+        root: str,
+        manual: Manual,
+        documents: dict[str, Document],
+        changed: set[str],
+        copies: tuple[str, ...],
+    ) -> None:
+        self._copies = copies  # the folders that hold a copy of a framework, with its examples
+        self._root, self._manual, self._documents, self._changed = root, manual, documents, changed
+        self._has_install, self._has_training = manual.has_install, manual.trains_in()
+        guides = [each for name, each in documents.items() if each.kind == "guide" and name in manual.named]
+        self._has_steps = any(each.stacks for each in guides if os.path.dirname(each.path) in (root, ""))
+        self._used = {path for each in guides for path in each.uses}
+        self._recipes = {path for each in manual.commands.values() for path in each.uses if not is_code(path)}
+
+    def is_read(self, name: str, files: Collection[str]) -> bool:
+        """The files that an entry point imports are found anyway, if the top of their package is listed."""
+        folder, base = os.path.split(name)
+        is_top = base == "__init__.py" and os.path.join(os.path.dirname(folder), base) not in files
+        return not self._has_training or name in self._manual.named or is_top
+
+    def rate_all(self) -> Iterator[Document]:
+        yield from self._manual.commands.values()
+        skipped = []
+        for name, document in self._documents.items():
+            if document.is_affected(self._changed) or (document.is_empty and not document.launch.code):
+                yield document
+            elif rated := self._rate(name, document):
+                stacks = (
+                    each._replace(is_documented=self._has_install or self._has_training)
+                    for each in rated.stacks
+                )
+                yield rated._replace(stacks=tuple(stacks))
+            elif document.kind != "python" and os.path.realpath(document.path) not in self._recipes:
+                skipped.append(document.path)
+        if skipped:
+            what = skipped[0] + (f" and {len(skipped) - 1} more files" if skipped[1:] else "")
+            yield Document("", "text", launch=Facts(unchecked=(Unchecked(what, _NOT_LED_TO),)))
+
+    def _rate(self, name: str, document: Document) -> Document | None:
+        """None if it is not to be checked."""
+        manual = self._manual
+        is_stray = document.kind == "guide" and bool(manual.named) and name not in manual.named
+        if not (self._has_install or self._has_training or is_stray) or document.report:
+            return document
+        if document.launch.jobs or not (document.stacks or document.mistakes):
+            is_led_to = name in manual.named and os.path.realpath(document.path) not in self._recipes
+            is_open = not (self._has_training or os.path.abspath(document.path).startswith(self._copies))
+            return document if is_led_to or is_open else None
+        if document.kind == "project" and os.sep not in name and manual.installs_by_name:
+            return self._mark_extras(_mark_published(document))
+        if self._is_installed(name, document):
+            return self._mark_extras(document)
+        if name in manual.side | manual.named or (name == "Dockerfile" and "docker" in manual.text.lower()):
+            return _assume(
+                document, f"an install from {document.path}, which the README does not require", False
             )
-            yield Document(document.path, "text", launch=Facts(unchecked=(Unchecked(examples, why),)))
-        elif _is_named(document, folder, texts[folder]):
-            yield document
-        elif document.kind == "project" and _installs_by_name(document, folder, texts[folder], projects):
-            yield _mark_published(document, texts[folder])
-        else:
-            yield _mark_optional(document, folder)
+        if self._has_training and os.sep in name:
+            return None
+        return _assume(document, f"an install from {document.path}, which the README does not mention", True)
+
+    def _is_installed(self, name: str, document: Document) -> bool:
+        """Whether a reader who wants to train installs from this file."""
+        manual = self._manual
+        if is_readme(name) and os.sep in name and self._has_training:
+            return name in manual.named and manual.trains_in(os.path.dirname(name))
+        if os.sep in name and document.kind in _PACKAGE_FILES and self._has_own_readme(os.path.dirname(name)):
+            return True
+        is_apart = self._has_steps and os.path.realpath(document.path) not in self._used
+        if is_apart and document.kind not in ("guide", "script", "lock"):
+            return False  # It is offered as another way, or only as a reference.
+        if document.kind == "dockerfile" and re.search(r"docker[ -](build|compose)", manual.text):
+            return name in manual.named or (os.path.basename(name) == "Dockerfile" and self._serves(name))
+        if document.kind == "lock" and re.search(r"\b(uv (sync|run)|poetry )", manual.text):
+            return self._serves(name) or os.path.dirname(name) in manual.text
+        if name in manual.named:
+            return document.kind != "notebook" or not self._has_training
+        # With no install steps, the reader takes the list of packages that is next to the training code.
+        return not self._has_install and document.kind in _PACKAGE_FILES and self._serves(name)
+
+    def _has_own_readme(self, folder: str) -> bool:
+        """Whether a README there shows how to train, and leaves the install to the files beside it."""
+        pages = [name for name in self._manual.named if is_readme(name) and os.path.dirname(name) == folder]
+        has_steps = any(self._documents[name].stacks for name in pages if name in self._documents)
+        return bool(pages) and not has_steps and self._manual.trains_in(folder)
+
+    def _serves(self, name: str) -> bool:
+        *_, folder = list_script_folders(os.path.join(self._root, name))
+        return any(folder in folders_above(os.path.join(self._root, each)) for each in self._manual.named)
+
+    def _mark_extras(self, document: Document) -> Document:
+        """An extra or a group that the install steps do not mention."""
+        stacks = list(document.stacks)
+        for index, stack in enumerate(stacks if self._has_install else ()):
+            extra = re.search(r"\[(.*)\]$", stack.label)
+            if (
+                index
+                and extra
+                and not re.search(rf"(\[|,|--extra |--group ){re.escape(extra[1])}\b", self._manual.text)
+            ):
+                stacks[index] = stack._replace(assumption=f"an install of {stack.label}", is_unused=True)
+        return document._replace(stacks=tuple(stacks))
 
 
-def _mark_optional(document: Document, folder: str) -> Document:
-    why = f"an install from {document.path}, which the README does not mention"
-    is_remote = os.path.dirname(os.path.abspath(document.path)) != folder
+def _assume(document: Document, why: str, is_unused: bool) -> Document:
     stacks = (each for each in document.stacks if not (each.assumption and document.kind == "guide"))
     return document._replace(
         stacks=tuple(
-            each._replace(assumption=each.assumption or why, is_unused=each.is_unused or is_remote)
+            each._replace(
+                assumption=each.assumption or why,
+                is_unused=is_unused or each.is_unused or each is not document.stacks[0],
+            )
             for each in stacks
         )
     )
 
 
-def _mark_published(project: Document, text: str) -> Document:
+def _mark_published(project: Document) -> Document:
     """The README installs a published form of the project, whose requirements may differ from those here."""
     published = make_unreadable_install("the published form of the project", Location(project.path))
-    stacks = [each._replace(installs=(published, *each.installs)) for each in project.stacks]
-    for index, stack in enumerate(stacks):
-        if "".join(stack.label.partition("[")[1:]) not in text:
-            stacks[index] = stack._replace(assumption=f"an install of {stack.label}", is_unused=True)
-    return project._replace(stacks=tuple(stacks))
-
-
-def _find_copied_examples(document: Document, folder: str, text: str, projects: dict[str, str]) -> str:
-    """The folder of examples that holds the file, if it came with a copy of a framework and is not mentioned."""
-    if not (document.stacks or document.launch.jobs or document.launch.code):
-        return ""
-    for above in folders_above(document.path):
-        copy = os.path.dirname(above)
-        if (
-            copy > folder
-            and os.path.basename(above) in _EXAMPLE_FOLDERS
-            and projects.get(copy) in load_packages()
-        ):
-            parent = os.path.relpath(os.path.dirname(document.path), copy)
-            is_named = _mentions(text, os.path.basename(document.path)) or _mentions_folder(text, parent)
-            return "" if is_named else os.path.relpath(above)
-    return ""
-
-
-def _read_instructions(folder: str, documents: list[Document], project: str) -> str:
-    """The README with the guides and install scripts that it names. Empty if they do not say how to install."""
-    text = "".join(reread_text(os.path.join(folder, name)) for name in _READMES)
-    names = {os.path.relpath(each.path, folder): each for each in documents if text and each.stacks}
-    # A README in a subfolder may be about a side task, so it counts only if the top folder has no pins.
-    has_own = any(os.sep not in name for name in names)
-    sequences = [
-        each.path
-        for name, each in names.items()
-        if each.kind in ("guide", "script") and not each.launch.jobs
-        if name in _READMES
-        or (_mentions(text, name) and not (has_own and os.path.basename(name) in _READMES))
-    ]
-    is_documented = sequences or _has_install_of(text, project)
-    return text + "".join(map(reread_text, sequences)) if is_documented else ""
-
-
-def _installs_by_name(project: Document, folder: str, text: str, projects: dict[str, str]) -> bool:
-    """Whether the README installs the published form of the repository's own project."""
-    is_own = os.path.dirname(os.path.abspath(project.path)) == folder and not project.stacks[0].assumption
-    return is_own and _has_install_of(text, projects.get(folder, ""))
-
-
-def _has_install_of(text: str, project: str) -> bool:
-    name = project.replace("-", "[-_.]")
-    return bool(name) and re.search(rf"(?i)pip3? install.*[ /\"']{name}(?![\w/-])", text) is not None
-
-
-def _is_named(document: Document, folder: str, text: str) -> bool:
-    """Whether the instructions lead to the file, or the file needs none to be found and used."""
-    name = os.path.relpath(document.path, folder)
-    if not document.stacks or name in _READMES or (document.kind == "script" and document.launch.jobs):
-        return True
-    if document.kind == "dockerfile":
-        usual = r"docker[ -](build|compose)" if os.sep in name else r"(?i)docker|container"
-        return _mentions(text, os.path.basename(name)) or re.search(usual, text) is not None
-    if os.sep not in name and document.kind not in ("requirements", "project", "yaml", "guide"):
-        return True
-    if os.path.basename(name) in _READMES:
-        return _mentions(text, name) or _mentions_folder(text, os.path.dirname(name))
-    return _mentions(text, os.path.dirname(name) if document.kind == "lock" else name)
-
-
-def _mentions(text: str, name: str) -> bool:
-    return name in text and re.search(rf"(?<![\w-]){re.escape(name)}(?![\w-])", text) is not None
-
-
-def _mentions_folder(text: str, name: str) -> bool:
-    """The folder itself, and not only a path that goes through it."""
-    return name in text and re.search(rf"(?<![\w-]){re.escape(name)}(?!/?[\w-])", text) is not None
+    return project._replace(
+        stacks=tuple(each._replace(installs=(published, *each.installs)) for each in project.stacks)
+    )

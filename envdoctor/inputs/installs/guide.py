@@ -5,24 +5,26 @@ from __future__ import annotations
 import os
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from envdoctor.errors import InputError
 from envdoctor.inputs.aliases import CORE_PACKAGES
 from envdoctor.inputs.discovery.folders import list_enclosing_folders
 from envdoctor.inputs.installs.commands import InstallTracker
-from envdoctor.inputs.installs.markdown import Snippet, find_snippets
+from envdoctor.inputs.installs.markdown import Snippet, find_installs, find_launches, is_side_task
 from envdoctor.inputs.installs.scenarios import Step
 from envdoctor.inputs.installs.script import ScriptFacts
+from envdoctor.inputs.launch.script import JobFinder
 from envdoctor.inputs.requirements import RequirementsReader
 from envdoctor.inputs.shell.files import ScriptFiles
 from envdoctor.inputs.shell.state import SOME_TEXT, Word
-from envdoctor.inputs.shell.walk import ScriptWalker
+from envdoctor.inputs.shell.walk import ScriptWalker, ShellCall
 from envdoctor.inputs.text import reread_text
 from envdoctor.knowledge.frameworks import load_packages
 from envdoctor.model.facts import Facts, Unchecked
 
-_PLACEHOLDER = r"<[A-Za-z][\w ./-]*>|(?<!\$)\{[\w -]+\}|(?<!\S)\.\.\.(?!\S)"
+_PLACEHOLDER = r"<[A-Za-z][\w ./-]*>|(?<!\$)\{[\w -]+\}|(?<=[ =])\[[A-Za-z][\w ./-]*\]"
+_MODULE = re.compile(r"\w+(\.\w+)+(?<!\.py)")
 _ANY_FOLDER = r"(?i).*(path|your|this|repo|project).*|\.\.|~"
 
 _Placed = tuple[Snippet, Step]
@@ -30,30 +32,24 @@ _Placed = tuple[Snippet, Step]
 
 def read_guide(text: str, path: str, reader: RequirementsReader) -> ScriptFacts:
     files = _GuideFiles(path, text)
-    walker, tracker = ScriptWalker(files), _GuideTracker(files, reader)
+    tracker = _GuideTracker(files, reader)
     snippets: list[Snippet] = []  # of each step
-    assignments: list[str] = []
-    section = 0
-    for snippet in find_snippets(text, path.lower().endswith(".rst")):
-        if snippet.section != section:
-            section, files.cwd, assignments = snippet.section, ".", []
-        code = re.sub(_PLACEHOLDER, SOME_TEXT, snippet.text.partition(" #")[0])
-        # Users type these into bash or zsh, and add the quotes that the author left out.
-        code = re.sub(r"(?<= )([\w.\[\],-]+[<>]=[\w.,<>=!*]+)(?!\S)", r"'\1'", code)
-        if re.fullmatch(r"(export +)?\w+=\S*\s*", code):
-            assignments = [*assignments[-20:], f"{code}; "]
-            continue
-        try:
-            for call in walker.walk("".join(assignments) + code, snippet.line):
-                tracker.add(call)
-        except InputError as error:
-            files.unchecked.append(Unchecked(f"the command at {path}:{snippet.line}", str(error)))
+    for snippet in _run(find_installs(text, path.lower().endswith(".rst")), files, tracker.add):
         snippets += [snippet] * (len(tracker.steps) - len(snippets))
     reader.used.update(map(os.path.realpath, files.texts))
     environments: dict[str, list[_Placed]] = {}
     for snippet, step in zip(snippets, tracker.steps, strict=True):
         environments.setdefault(step.venv, []).append((snippet, step))
-    sequences = [each for placed in environments.values() for each in _list_sequences(placed)]
+    sides = {
+        name
+        for name, placed in environments.items()
+        if is_side_task(name) or all(each.task == "side" for each, _ in placed)
+    }
+    sequences = [
+        (steps, line, assumption or f"the environment at line {line}" * (name in sides < environments.keys()))
+        for name, placed in environments.items()
+        for steps, line, assumption in _list_sequences(placed)
+    ]
     stacks = []
     for steps, line, assumption in sequences:
         tracker.steps = steps
@@ -65,12 +61,54 @@ def read_guide(text: str, path: str, reader: RequirementsReader) -> ScriptFacts:
     return ScriptFacts(stacks, Facts(unchecked=tuple(files.unchecked)))
 
 
+def read_launch_commands(text: str, path: str) -> tuple[Facts, frozenset[str]]:
+    """The jobs that the guide starts without a script, and the real paths of the files that they name."""
+    if not (snippets := find_launches(text, path.lower().endswith(".rst"))):
+        return Facts(), frozenset()
+    files = _GuideFiles(path, text)
+    finder = JobFinder(files)
+    list(_run(snippets, files, finder.add))
+    launch = finder.finish()
+    # A program that the repository lacks stands for the reader's own.
+    missing = {
+        each.origin[:2] for each in files.launches if not each.path and not _MODULE.fullmatch(each.program)
+    }
+    jobs = tuple(job for job in launch.jobs if job.origin[:2] not in missing)
+    return launch._replace(jobs=jobs), frozenset(map(os.path.realpath, files.texts))
+
+
+def _run(snippets: list[Snippet], files: ScriptFiles, add: Callable[[ShellCall], None]) -> Iterator[Snippet]:
+    """Gives the calls of each snippet to `add`, and then yields the snippet."""
+    walker, section = ScriptWalker(files), 0
+    assignments: list[str] = []
+    for snippet in snippets:
+        if snippet.section != section:
+            section, files.cwd, assignments = snippet.section, ".", []
+        code = re.sub(_PLACEHOLDER, SOME_TEXT, re.sub(r"\n\s*>", "\n", snippet.text).partition(" #")[0])
+        code = re.sub(r"(?<!\S)\.\.\.(?!\S)|\\\s*$", '"$@"', code)  # more options follow
+        # Users type these into bash or zsh, and add the quotes that the author left out.
+        code = re.sub(r"(?<= )([\w.\[\],-]+[<>]=[\w.,<>=!*]+)(?!\S)", r"'\1'", code)
+        if re.fullmatch(r"(export +)?\w+=\S*\s*", code):
+            assignments = [*assignments[-20:], f"{code}; "]
+            continue
+        try:
+            for call in walker.walk("".join(assignments) + code, snippet.line):
+                add(call)
+        except InputError as error:
+            files.unchecked.append(Unchecked(f"the command at {files.path}:{snippet.line}", str(error)))
+        yield snippet
+
+
 def _list_sequences(placed: list[_Placed]) -> Iterator[tuple[list[Step], int, str]]:
     """The steps that every reader runs; then those with each optional part. Each has its line and assumption."""
     parts: dict[tuple[int, int], list[_Placed]] = {}
-    for snippet, step in placed:
-        parts.setdefault((snippet.section, snippet.option), []).append((snippet, step))
     first = next((snippet for snippet, _ in placed if snippet.is_install_section), placed[0][0])
+    for snippet, step in placed:
+        # The steps in a section about training are part of the install, unless they repeat it in another way.
+        is_main = snippet.task == "training" and not snippet.option and snippet.line > first.line
+        parts.setdefault((first.section if is_main else snippet.section, snippet.option), []).append(
+            (snippet, step)
+        )
     common = parts.pop((first.section, 0), [])
     # Where the section starts with a choice, its first option is the usual one.
     main = sorted(common + parts.pop((first.section, first.option), []), key=lambda each: each[0].line)

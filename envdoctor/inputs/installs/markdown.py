@@ -1,10 +1,11 @@
-"""Finds the install commands in Markdown or reStructuredText, and what the text around them says of them."""
+"""Finds the commands in Markdown or reStructuredText, and what the text around them says of them."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from typing import NamedTuple
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
 
 from envdoctor.inputs.aliases import names_other_accelerator
 from envdoctor.inputs.kinds import may_install
@@ -15,7 +16,12 @@ _COMMAND = re.compile(
     r"|\S*python[\d.]* +(?:-m +(?:pip|venv|uv)|setup\.py)"
     r"|uv (?:pip|venv|sync|add|python)|(?:conda|mamba|micromamba) (?:create|env|install|activate)|virtualenv|git clone"
     r"|poetry (?:install|sync)|cd|export|(?:source|\.) +\S*activate|sed -i"
-    r"|(?:(?:bash|sh|source) +|\./)\S*(?:install|setup|env)[^/\s]*\.sh)(?!\S)|[A-Z_]+=\S*$"
+    r"|(?:(?:bash|sh|source) +)?\S*(?:install|setup|env)[^/\s]*\.sh)(?!\S)|[A-Z_]+=\S*$"
+)
+_LAUNCH = re.compile(
+    r"(?:\w+=\S* +(?:\\\n\s*)?|nohup +|uv run +)*"
+    r"(?:python[\d.]*|torchrun|accelerate launch|deepspeed|swift|llamafactory-cli|trl|cd|export)(?!\S)"
+    r"|uv run +\S+\.py|\w+=\S*$"
 )
 _PROMPT = r"^\s*(?:>\s*)*(?:\([\w.-]+\) *)?(?:[$!%] *)?"
 _FENCE = re.compile(r"[\s>*-]*(```|~~~)[^`]*$")
@@ -29,8 +35,14 @@ _OPTIONAL = (
 )
 _OPTIONAL_REMARK = r"(?i)\W*(optional|alternativ|(option|method) *\d|or\b(?! you)|if you|可选|或者|如果)"
 _OPTIONAL_TITLE = r"(?i)\b(using|via|with|from) +(uv|pip|pypi|conda|poetry|source)|docker|upgrad|源码"
+_TRAINING = r"(?i)train|fine-?_?tun|(?<![a-z])(sft|dpo|ppo|grpo|rl|rlhf)(?![a-z])|微调|训练"
+_SIDE_TASK = (
+    r"(?i)(?<![a-z])(eval|infer|demo|deploy|benchmark|faq|troubleshoot|contribut|gradio|web_?ui|retriever"
+    r"|(tests?|testing|serv(e|er|ing)|issues?|legacy|archived?)(?![a-z]))|推理|评测|评估|部署|常见问题"
+)
 _OTHER_SYSTEM = r"(?i)\b(mac ?(os)?|windows|apple silicon|cpu[- ]only|for cpu)\b"
 
+Task = Literal["", "training", "side"]
 _Text = tuple[str, int]  # with its line
 
 
@@ -42,17 +54,51 @@ class Snippet(NamedTuple):
     section: int  # headings about installing that follow each other count as one section
     is_install_section: bool
     option: int  # the line of the text that makes it optional or an alternative; 0 if there is none
+    task: Task
     is_inline: bool = False
 
 
-def find_snippets(text: str, is_rst: bool) -> list[Snippet]:
+def is_side_task(name: str) -> bool:
+    """Whether a path or the name of an environment is about something else than training, such as evaluation."""
+    return _find_task(name.split("/")) == "side"
+
+
+def _find_task(titles: Sequence[str]) -> Task:
+    """The innermost title decides that names one."""
+    for title in reversed(titles):
+        if re.search(_TRAINING, title):
+            return "training"
+        if re.search(_SIDE_TASK, title):
+            return "side"
+    return ""
+
+
+def split_side_tasks(text: str, is_rst: bool) -> tuple[str, str]:
+    """The text without the sections about side tasks, and those sections. Drawings of the file tree are left out."""
+    outline, in_fence = _Outline(), False
+    parts: tuple[list[str], list[str]] = [], []
+    for number, line, title_level in _split_lines(text, is_rst):
+        in_fence ^= bool(_FENCE.match(line))
+        if title_level and not in_fence:
+            outline.enter(title_level, line, number)
+        if not re.search("[├└│]|[|`]-- ", line):
+            parts[outline.task == "side"].append(f"{line}\n")
+    return "".join(parts[0]), "".join(parts[1])
+
+
+def find_launches(text: str, is_rst: bool) -> list[Snippet]:
+    """Those in code blocks. A command within a sentence is seldom complete."""
+    return [each for each in _scan(text, is_rst, _LAUNCH) if each.task != "side" and not each.is_inline]
+
+
+def find_installs(text: str, is_rst: bool) -> list[Snippet]:
     """A command within a sentence counts under a heading about installing, or if there is no other."""
-    found = list(_scan(text, is_rst))
+    found = list(_scan(text, is_rst, _COMMAND))
     shown = [each for each in found if each.is_install_section or not each.is_inline]
     return shown if any(may_install(each.text) for each in shown) else found
 
 
-def _scan(text: str, is_rst: bool) -> Iterator[Snippet]:
+def _scan(text: str, is_rst: bool, command: re.Pattern[str]) -> Iterator[Snippet]:
     outline, in_fence, lead, remark, remark_line = _Outline(), False, ("", 0), "", 0
     for number, line, title_level in _split_lines(text, is_rst):
         code = re.sub(_PROMPT, "", line)
@@ -65,13 +111,13 @@ def _scan(text: str, is_rst: bool) -> Iterator[Snippet]:
             lead = "", 0
         elif is_code and (code.startswith("#") or not code):
             remark, remark_line = code, number
-        elif is_code and _COMMAND.match(code):
+        elif is_code and command.match(code):
             remarks = [(remark, remark_line), (code.partition(" #")[2], number)]
             yield from outline.place(code, number, lead, remarks)
         elif not in_fence and code and not code.startswith(".. "):
             lead, remark = (line, number), ""
             for inline in re.finditer(r"`+([^`]+)`", line):
-                if _COMMAND.match(inline[1]):
+                if command.match(inline[1]):
                     placed = outline.place(inline[1], number, (line[: inline.start()], number), [])
                     yield from (each._replace(is_inline=True) for each in placed)
 
@@ -81,13 +127,14 @@ def _split_lines(text: str, is_rst: bool) -> Iterator[tuple[int, str, int]]:
     text = re.sub(
         r"(?s)<!--.*?(-->|\Z)", lambda comment: "\n" * comment[0].count("\n"), text.replace("\xa0", " ")
     )
+    text = re.sub(r"(?m) \\[ \t]+(#.*)?$", r" \\", text)  # A reader removes a remark after a backslash.
     lines, number = re.split(r"(?<!\\)\n", text), 1
     for line, following in zip(lines, [*lines[1:], ""], strict=True):
         level = 0 if is_rst or not line.startswith("#") else len(line) - len(line.lstrip("#"))
         if line[:1].strip() and following[:3] in ("===", "---", "~~~", "^^^")[: 4 if is_rst else 2]:
             level = "=-~^".index(following[0]) + 1
         if not (is_rst and line.startswith("~~~")):
-            yield number, line[:2000], level
+            yield number, line[:8000], level
         number += line.count("\n") + 1
 
 
@@ -96,7 +143,9 @@ class _Outline:
 
     def __init__(self) -> None:
         self._titles: list[tuple[int, str, int]] = []
+        self._first = sys.maxsize  # the line of the first heading
         self._section, self._is_install = 0, False
+        self.task: Task = ""
 
     def enter(self, level: int, title: str, line: int) -> None:
         self._titles = [*(each for each in self._titles if each[0] < level), (level, title, line)]
@@ -106,6 +155,11 @@ class _Outline:
         )
         self._section += not (is_install and self._is_install)
         self._is_install = bool(is_install)
+        # The page's own title describes the whole project.
+        self.task = _find_task(
+            [text for level, text, number in self._titles if level > 1 or number > self._first]
+        )
+        self._first = min(self._first, line)
 
     def place(self, code: str, line: int, lead: _Text, remarks: list[_Text]) -> Iterator[Snippet]:
         """Leaves out a command that is meant for another kind of machine."""
@@ -117,4 +171,4 @@ class _Outline:
         options = [number for text, number in titles[1:] if re.search(_OPTIONAL_TITLE, text)]
         options += [number for text, number in (*titles[1:], lead) if re.search(_OPTIONAL, text)]
         options += [number for text, number in remarks if re.match(_OPTIONAL_REMARK, text)]
-        yield Snippet(code, line, self._section, self._is_install, options[0] if options else 0)
+        yield Snippet(code, line, self._section, self._is_install, options[0] if options else 0, self.task)

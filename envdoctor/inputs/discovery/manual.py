@@ -1,0 +1,131 @@
+"""Follows a repository's README to the install steps and the training commands that a reader would run."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+
+from envdoctor.inputs.discovery.mentions import Mentions
+from envdoctor.inputs.documents import Document
+from envdoctor.inputs.installs.markdown import is_side_task, split_side_tasks
+from envdoctor.inputs.kinds import classify_name, is_code
+from envdoctor.inputs.text import reread_text
+from envdoctor.model.facts import Fact, Job
+from envdoctor.model.keys import Key
+
+_MAX_LINKS_DEEP = 2
+_OTHER_PAGE = (
+    r"(?i)readme[._-](?!md|rst)|[_-]readme|contribut|change|faq|troubleshoot|license|(agents|claude)\.md"
+)
+
+
+class Manual:
+    """The README, the pages and scripts that it leads to, and what they name. Paths are relative to `root`."""
+
+    def __init__(self, root: str, documents: dict[str, Document], files: Iterable[str], project: str) -> None:
+        self._root, self._documents, self._project = root, documents, project
+        self._files = {*files, *documents}
+        self._readmes: dict[str, list[str]] = {}
+        for path in sorted(filter(is_readme, self._files)):
+            self._readmes.setdefault(os.path.dirname(path), []).append(path)
+        self._mentions = Mentions(root, self._files)
+        self.text = ""  # without the sections about side tasks, such as evaluation
+        self.named: set[str] = set()
+        self.side: set[str] = set()  # named only for a side task, or on a page that the reader does not need
+        self.commands: dict[str, Document] = {}  # the launch commands of each page
+        self._linked: list[str] = []
+        pages = self._find_readme("")
+        for _ in range(_MAX_LINKS_DEEP + 1):
+            for page in pages:
+                self._read_page(page)
+            lacks_training = not self.trains_in()
+            pages = [page for page in self._list_linked_pages() if self._is_needed(page, lacks_training)]
+        if not self.trains_in():  # as in "the scripts are in examples/"
+            folders = tuple(f"{each}/" for each in self._linked if not is_side_task(each))
+            self._add(path for path in self._files if path.startswith(folders) and not self._is_pins(path))
+        self.side.update(self._list_linked_pages())
+        self.side -= self.named
+
+    @property
+    def has_install(self) -> bool:
+        return self.installs_by_name or any(map(self._is_pins, self.named))
+
+    @property
+    def installs_by_name(self) -> bool:
+        """Whether it installs the published form of the repository's own project."""
+        name = self._project.replace("-", "[-_.]")
+        pattern = rf"(?i)(pip3? install|uv add).*[ /\"']{name}(?![\w/-])"
+        return bool(name) and re.search(pattern, self.text) is not None
+
+    def trains_in(self, folder: str = "") -> bool:
+        """Whether it shows a training command, or names a training script, in this folder or below."""
+        from envdoctor.inputs.code.files import PythonFile
+
+        named = [path for path in self.named if path.startswith(os.path.join(folder, ""))]
+        scripts = (each.get(path) for path in named for each in (self._documents, self.commands))
+        code = (os.path.join(self._root, path) for path in named if path.endswith(".py"))
+        return any(_may_train(job) for each in scripts if each for job in each.launch.jobs) or any(
+            PythonFile(path, "", "script").is_training_script for path in code
+        )
+
+    def _is_pins(self, path: str) -> bool:
+        document = self._documents.get(path)
+        return bool(document and document.stacks and not document.launch.jobs and not is_code(path))
+
+    def _find_readme(self, folder: str) -> list[str]:
+        return self._readmes.get(folder, [])[:1]
+
+    def _list_linked_pages(self) -> list[str]:
+        pages = (page for each in self._linked for page in self._find_readme(each) or [each])
+        return [
+            page
+            for page in dict.fromkeys(pages)
+            if page.endswith((".md", ".rst")) and page not in self.named and not re.search(_OTHER_PAGE, page)
+        ]
+
+    def _is_needed(self, page: str, lacks_training: bool) -> bool:
+        """A reader goes on to another page for the steps that are still missing."""
+        if is_side_task(page):
+            return False
+        if self._is_pins(page) and not self.has_install:
+            return True
+        return lacks_training or (classify_name(page) == "guide" and not is_readme(page))
+
+    def _read_page(self, page: str) -> None:
+        from envdoctor.inputs.installs.guide import read_launch_commands
+
+        path, folder = os.path.normpath(os.path.join(self._root, page)), os.path.dirname(page)
+        whole = reread_text(path)
+        text, side = split_side_tasks(whole, page.endswith(".rst"))
+        self.text += text
+        self._linked += self._mentions.find_linked(text, folder)
+        self.side |= self._mentions.find_files(side, folder)
+        self.side.update(
+            page for each in self._mentions.find_linked(side, folder) for page in self._find_readme(each)
+        )
+        launch, used = read_launch_commands(whole, path)
+        if launch.jobs or launch.code:
+            self.commands[page] = Document(path, "script", launch=launch, uses=used)
+        self._add({page, *self._mentions.find_files(text, folder)})
+
+    def _add(self, paths: Iterable[str]) -> None:
+        """Also adds the files that the scripts among them name."""
+        pending = list(paths)
+        for path in pending:
+            if path not in self.named and is_side_task(path) and not is_readme(path):
+                self.side.add(path)
+            elif path not in self.named:
+                self.named.add(path)
+                if classify_name(path) == "script":
+                    text = re.sub(r"(?m)^\s*#.*", "", reread_text(os.path.join(self._root, path)))
+                    self.text += text
+                    pending += self._mentions.find_files(text, os.path.dirname(path))
+
+
+def is_readme(path: str) -> bool:
+    return os.path.basename(path).lower() in ("readme.md", "readme.rst")
+
+
+def _may_train(job: Job) -> bool:
+    return job.values.get(Key.LAUNCH_ROLE, Fact("trainer")).value == "trainer" and job.origin.line is not None

@@ -1,0 +1,87 @@
+"""Which jobs `check .` judges when the README shows how to train."""
+
+import pytest
+
+from envdoctor.inputs.discovery.mentions import Mentions
+from envdoctor.inputs.stacks import read_stacks
+from tests.inputs.test_guides import block
+from tests.inputs.test_installs import _in_empty_folder, steps  # noqa: F401
+from tests.inputs.test_undocumented import check, write  # noqa: F401
+
+INSTALL = "# App\n## Install" + block("pip install torch==2.6.0 transformers==4.51.3 accelerate==1.6.0")
+GOOD = "from transformers import Trainer\nTrainer().train()\n"
+BAD = "from transformers import AdamW, Trainer\nTrainer().train()\n"
+FILES = ["run.sh", "a/run.sh", "a/b/go_7b.sh", "a/b/go_14b.sh", "pkg/cli/train.py", "x/only.py"]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("bash run.sh", {"run.sh"}),
+        ("cd x\npython only.py", {"x/only.py"}),
+        ("[run.sh](https://host.example/me/app/blob/main/a/run.sh)", {"a/run.sh"}),
+        ("bash $HOME/app/a/b/go_<7b|14b>.sh.", {"a/b/go_7b.sh", "a/b/go_14b.sh"}),
+        ("python -m pkg.cli.train", {"pkg/cli/train.py"}),
+        ("python moved/only.py", {"x/only.py"}),
+        ("运行`a/run.sh`即可", {"a/run.sh"}),
+        ("Edit each *.sh file, and curl https://host.example/run.sh", set()),
+    ],
+)
+def test_the_files_that_a_text_names(text, expected):
+    assert Mentions(".", FILES).find_files(text, "") == expected
+
+
+@pytest.mark.parametrize(
+    ("readme", "severity"),
+    [
+        ("", "error"),
+        ("## Training" + block("python train.py"), None),
+        (
+            "## Training" + block("python train.py", "torchrun --nproc_per_node=<n> \\\n  other/train.py"),
+            "error",
+        ),
+        ("## Training" + block("bash other/start.sh"), "error"),
+        ("See [the guide](docs/training.md).", "error"),
+        ("## Training" + block("python train.py") + "## Evaluation" + block("bash other/start.sh"), None),
+    ],
+)
+def test_only_the_code_that_the_readme_leads_to_is_judged(check, readme, severity):  # noqa: F811
+    write(
+        {
+            "README.md": INSTALL + readme,
+            "train.py": GOOD,
+            "other/train.py": BAD,
+            "other/start.sh": "torchrun other/train.py",
+            "docs/training.md": block("python other/train.py"),
+        }
+    )
+    assert check(".").get("code-missing-name") == severity
+    gaps = [gap.what for stack in read_stacks(["."]) for gap in stack.unchecked]
+    assert severity or "other/start.sh" in gaps
+
+
+def test_the_options_of_a_command_in_the_readme_are_checked(check):  # noqa: F811
+    code = "from transformers import HfArgumentParser, TrainingArguments\n"
+    code += "HfArgumentParser((TrainingArguments,)).parse_args_into_dataclasses()\n"
+    command = block("torchrun train.py \\\n  --output_dir <your folder> \\\n  --evaluation_strategy no")
+    write({"README.md": INSTALL + command, "train.py": code})
+    assert check(".")["code-unknown-option"] == "error"
+
+
+def test_a_step_in_the_section_about_training_is_part_of_the_install():
+    write({"README.md": INSTALL + "## Data\n## Fine-tuning" + block("pip install deepspeed")})
+    [stack] = read_stacks(["."])
+    assert (steps(stack)[-1], stack.assumption) == ("deepspeed", "")
+
+
+def test_an_environment_for_evaluation_is_optional():
+    write({"README.md": INSTALL + block("conda create -n app_eval python=3.10", "pip install vllm")})
+    assert [bool(stack.assumption) for stack in read_stacks(["."])] == [False, True]
+
+
+def test_a_setting_that_the_readme_does_not_show_gives_a_note(check):  # noqa: F811
+    readme = block("pip install torch==2.10.0 deepspeed==0.18.7")
+    write({"README.md": readme})
+    assert check(".")["deepspeed-zero3-torch210-nan"] == "warning"
+    write({"README.md": readme + block("deepspeed train.py"), "train.py": "import deepspeed\nx.backward()"})
+    assert check(".")["deepspeed-zero3-torch210-nan"] == "note"
