@@ -195,6 +195,7 @@ class Facts(NamedTuple):
     code: Code | None = None  # None if no Python file is in sight
     assumption: str = ""  # what someone must do to get this stack, if the repository documents another
     is_unused: bool = False  # nothing in the repository suggests that anyone does
+    is_documented: bool = False  # the README shows how to train, so its jobs are the ones that people run
 
     @property
     def requirements(self) -> list[Requirement]:
@@ -227,4 +228,5 @@ class Facts(NamedTuple):
             code=top.code or self.code,
             assumption=self.assumption or top.assumption,
             is_unused=self.is_unused or top.is_unused,
+            is_documented=self.is_documented or top.is_documented,
         )

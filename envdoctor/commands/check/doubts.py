@@ -7,8 +7,8 @@ from itertools import pairwise
 
 from envdoctor.inputs.python_version import is_python_allowed
 from envdoctor.knowledge.loader import Matrix
-from envdoctor.model.facts import Fact, Facts, Severity
-from envdoctor.model.findings import Finding
+from envdoctor.model.facts import Fact, Facts
+from envdoctor.model.findings import SEVERITIES, Finding
 from envdoctor.model.keys import Key
 from envdoctor.resolve.predict import predict_install
 from envdoctor.rules.engine import evaluate
@@ -17,10 +17,14 @@ _USUAL_PYTHONS = ("3.10", "3.11", "3.12", "3.13")
 
 
 def lower_assumed(findings: Sequence[Finding], installed: Facts) -> list[Finding]:
-    """The errors of an optional stack become warnings. Its other findings, and all of an unused one, become notes."""
+    """The errors of an optional stack become warnings. Its other findings, and all of an unused one, become notes.
+
+    A hang or a wrong result with exact pins counts as one level higher, as nobody who uses them would see its cause.
+    """
 
     def lower(finding: Finding) -> Finding:
-        severity: Severity = "warning" if finding.severity == "error" and not installed.is_unused else "note"
+        is_silent = finding.effect != "crash" and _is_pinned(finding, installed)
+        severity = SEVERITIES[1 + installed.is_unused - is_silent] if finding.severity == "error" else "note"
         if severity == finding.severity or finding.subjects == ("launch",):
             return finding
         return _add_condition(finding, installed.assumption)._replace(severity=severity)

@@ -36,8 +36,8 @@ def test_a_file_that_the_readme_does_not_install(envdoctor):
     Path("README.md").write_text("Run `pip install torch==2.6.0`.")
     Path("requirements.txt").write_text("trl==0.15.1\nvllm==0.7.3\n")
     done = envdoctor("check", ".", "--format=json")
-    assert find(done, "trl-inprocess-vllm-073")["severity"] == "error"
-    assert find(done, "vllm-old-with-transformers5")["severity"] == "warning"
+    assert find(done, "trl-inprocess-vllm-073")["severity"] == "warning"
+    assert find(done, "vllm-old-with-transformers5")["severity"] == "note"
 
 
 def test_the_hook_follows_the_readme(envdoctor):
