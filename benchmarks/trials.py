@@ -77,7 +77,8 @@ def run_trial(rule, release, args):
         )
     if not result.returncode:
         return "passes", ""
-    *_, last = ["", *re.findall(r"^[\w.]+(?:Error|Exception)\b.*", result.stderr, re.MULTILINE)]
+    exception = r"^(?:\[rank\d+\]: )?([\w.]+(?:Error|Exception)\b.*)"
+    *_, last = ["", *re.findall(exception, result.stderr, re.MULTILINE)]
     return "fails" if last.startswith("AssertionError") else "cannot run", last[:200]
 
 
