@@ -135,8 +135,8 @@ class Namespace(str):
 
 
 # In these namespaces, any name is a key.
-ENV, FLAG, DEEPSPEED, MODEL, IMPORTS = _OPEN = tuple(
-    map(Namespace, ("env", "flag", "ds", "model", "imports"))
+ENV, FLAG, ARGUMENT, DEEPSPEED, MODEL, IMPORTS = _OPEN = tuple(
+    map(Namespace, ("env", "flag", "arg", "ds", "model", "imports"))
 )
 GPU, DRIVER, HOST, LAUNCH = map(Namespace, ("gpu", "driver", "host", "launch"))
 # Each is a package's name and a field of its Build.

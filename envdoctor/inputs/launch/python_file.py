@@ -19,7 +19,7 @@ from envdoctor.inputs.shell.state import SOME_TEXT
 from envdoctor.knowledge.framework_types import Framework, Program
 from envdoctor.knowledge.frameworks import load_frameworks, load_packages
 from envdoctor.model.facts import Location, Unchecked
-from envdoctor.model.keys import FLAG, Key
+from envdoctor.model.keys import ARGUMENT, FLAG, Key
 from envdoctor.model.script_keys import ScriptKey
 
 _SETS_VARIABLE = re.compile(r"environ(?:\[[^\]]{1,200}\]\s*=|\.setdefault|\.update)")
@@ -165,6 +165,8 @@ class _Module:
             text = dotted.removeprefix("torch.")
         elif isinstance(value, ast.Dict):
             text = "true"
+        elif isinstance(value, ast.List | ast.Tuple):
+            text = " ".join(self._read_setting(name, item).text for item in value.elts) or text
         return Setting(f"{name}=", text, self.path, node.lineno)
 
     def _read_settings(self, name: str, node: ast.expr) -> Iterator[tuple[str, Setting]]:
@@ -241,9 +243,12 @@ class _Module:
             given = {keyword.arg: keyword.value for keyword in call.keywords}
             model = call.args[0] if call.args else given.get("model") or given.get("model_name")
             loads = name.endswith(".from_pretrained") and "Model" in name and "Classification" not in name
-            if model and (
-                loads or re.search(rf"\b{job.framework.launch.trainer_class or 'Trainer'}\b", name)
-            ):
+            trains = re.search(rf"\b{job.framework.launch.trainer_class or 'Trainer'}\b", name)
+            if (trains or name.endswith("LoraConfig")) and not self._is_guarded(call):
+                for argument in filter(None, given):
+                    settings = self._read_settings(argument, given[argument])
+                    job.values.update({ARGUMENT(key): each.fact for key, each in settings})
+            if model and (loads or trains):
                 setting = self._read_setting("model", model)
                 if setting.text != SOME_TEXT:
                     job.model = job.model or setting

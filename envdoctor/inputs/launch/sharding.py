@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from envdoctor.inputs.launch.job_builder import JobBuilder, Setting, read_config
 from envdoctor.inputs.shell.files import ScriptFiles
 from envdoctor.model.facts import UNKNOWN, Fact
-from envdoctor.model.keys import DEEPSPEED, FLAG, LAUNCH, Key
+from envdoctor.model.keys import ARGUMENT, DEEPSPEED, FLAG, LAUNCH, Key
 from envdoctor.model.script_keys import ScriptKey
 
 _ZERO = ("zero", "offload_optimizer", "offload_param", "overlap_comm")
@@ -36,6 +36,9 @@ def apply_accelerate_sharding(options: Mapping[str, Setting], job: JobBuilder, f
         version = options.get("fsdp_version")
         job.put(Key.LAUNCH_FSDP, version.value if version else 1, version or fsdp)
         job.values.update({FLAG(name): one.fact for name, one in options.items() if name.startswith("fsdp_")})
+    for size in ("cp_size", "sp_size", "tp_size"):
+        if setting := options.get(f"parallelism_config_{size}"):
+            job.values[ARGUMENT(size)] = setting.fact
     if not (deepspeed := options.get("use_deepspeed") or kinds.get("deepspeed")):
         return
     if "deepspeed_config_file" in options:

@@ -211,6 +211,19 @@ def test_a_script_and_its_python_file_make_one_job(project):
     assert values(job, expected) == expected
 
 
+def test_arguments_of_the_trainer_the_adapter_and_accelerate(project):
+    (project / "a.yaml").write_text("parallelism_config:\n  parallelism_config_cp_size: 2\n")
+    (project / "t.py").write_text(
+        "from trl import GRPOConfig, GRPOTrainer\n"
+        "lora = LoraConfig(target_modules=['q_proj', 'lm_head'], modules_to_save=None)\n"
+        "GRPOTrainer(args=GRPOConfig(), peft_config=lora, tools=[add])\n"
+    )
+    job = only_job("accelerate launch --config_file a.yaml t.py")
+    expected = {"arg.cp_size": 2, "arg.target_modules": "q_proj lm_head"}
+    expected |= {"arg.modules_to_save": None, "arg.tools": UNKNOWN}
+    assert values(job, expected) == expected
+
+
 def test_only_the_real_classes_count():
     assert not read_launch("import vllm\nfrom mine import LLM\nLLM('m')", ScriptFiles("t.py")).jobs
     job = only_job("import vllm\nvllm.LLM('m', tensor_parallel_size=2, **more)", "t.py")
