@@ -10,6 +10,7 @@ from envdoctor.commands.triage.timeline import Timeline
 from envdoctor.knowledge.loader import Matrix
 from envdoctor.model.facts import Observation
 from envdoctor.model.findings import SEVERITIES, Finding, least_severe
+from envdoctor.rules.dedupe import count_job_tests
 from envdoctor.rules.severity import to_finding
 
 _UNEXPLAINED = ("unexplained-failure", "unexplained-nccl-error", "unexplained-cuda-error")
@@ -70,9 +71,8 @@ def rank_check_findings(
     is_open = bool(shown) and all(
         finding.rule in _OPEN_HANGS or _is_stall(finding, matrix) for finding in shown
     )
-    rare = [
-        one for one in known if is_open and one.effect == "hang" and one.severity == "note" and one.trigger
-    ]
+    hangs = [one for one in known if is_open and one.effect == "hang" and one.severity == "note"]
+    rare = [one for one in hangs if one.trigger or count_job_tests(matrix.rules[one.rule])]
     raised = [one._replace(severity="warning") if one in rare[:_MAX_RARE] else one for one in known]
     return sorted(raised, key=lambda one: all(one.effect != finding.effect for finding in shown))
 

@@ -33,7 +33,16 @@ def index_signatures(matrix: Matrix) -> dict[str, list[Rule]]:
     for rule in matrix.rules.values():
         for signature in (*rule.signatures, *rule.weak_signatures):
             rules.setdefault(signature, []).append(rule)
+    # Each trainer prints a symptom in its own way. A rule that names one spelling is found by all of them.
+    for symptom in filter(_is_symptom, matrix.rules.values()):
+        alike = {rule.id: rule for signature in symptom.signatures for rule in rules[signature]}
+        rules |= {signature: list(alike.values()) for signature in symptom.signatures}
     return rules
+
+
+def _is_symptom(rule: Rule) -> bool:
+    """Whether the rule only says that training looks wrong, which a healthy job can do too."""
+    return rule.area == "triage" and rule.effect == "wrong-result" and rule.evidence == "reported"
 
 
 def match_signatures(
@@ -90,7 +99,7 @@ def _holds(rule: Rule, context: Context, is_weak: bool) -> Truth:
 
 
 def _choose_severity(rule: Rule, evidence: Evidence) -> Severity:
-    if evidence.relevance == Relevance.SURVIVED:
+    if evidence.relevance == Relevance.SURVIVED or _is_symptom(rule):
         return "warning" if rule.effect in ("wrong-result", "slowdown") else "note"
     return "error" if evidence.relevance <= Relevance.STANDALONE else "warning"
 

@@ -1,5 +1,7 @@
 from pathlib import Path
 
+import pytest
+
 from envdoctor.commands.triage.diagnose import diagnose
 from envdoctor.commands.triage.signatures import index_signatures
 from envdoctor.config import Config
@@ -30,3 +32,30 @@ def test_every_rules_example_logs_lead_to_it(tmp_path):
             if rule.id not in named or shown[0].rule.startswith("unexplained"):
                 missed.append((rule.id, text, [finding.rule for finding in shown]))
     assert not missed, "\n".join(map(str, missed))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "{'loss': 0.0, 'grad_norm': nan, 'epoch': 0.1}",
+        "{'loss': '0', 'grad_norm': 'nan', 'epoch': '0.1'}",
+        "step:3 - actor/pg_loss:0.01 - actor/grad_norm:nan",
+    ],
+)
+def test_a_symptom_is_a_warning_and_finds_its_causes_in_any_spelling(triage, line):
+    findings = triage(line + "\n", gpu="H100", torch="2.5.0").findings
+    found = {finding.rule: finding.severity for finding in findings}
+    assert found["training-not-finite"] == "warning"
+    assert "error" not in found.values()
+    causes = triage(line + "\n", gpu="V100", transformers="4.51.3").findings
+    assert next(f.severity for f in causes if f.rule == "fp16-overflow-without-bf16") == "warning"
+
+
+def test_nan_in_a_metric_that_is_not_the_loss_is_no_symptom(triage):
+    assert not triage("{'loss': 0.4, 'grad_norm': 1.2, 'rewards/format/std': nan}\n").findings
+
+
+def test_a_log_that_ends_at_step_zero_is_a_stall_and_a_later_step_is_not(triage):
+    start = "Train:   0%|          | 0/500 [00:00<?, ?it/s]\n"
+    assert [finding.rule for finding in triage(start).findings] == ["ends-before-first-step"]
+    assert not triage(start + "Train:   1%|          | 5/500 [00:10<16:00,  2.0s/it]\n").findings
