@@ -4,11 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from envdoctor.knowledge.expressions import list_tests
 from envdoctor.knowledge.loader import Matrix
-from envdoctor.knowledge.rule import STAGES
+from envdoctor.knowledge.rule import STAGES, Rule
 from envdoctor.model.findings import EFFECTS, SEVERITIES, Finding, least_severe
+from envdoctor.model.keys import DEEPSPEED, FLAG, LAUNCH, Key, namespace_of
 
 _MAX_LOCATIONS = 50
+_OF_MOST_JOBS = (
+    Key.LAUNCH_FRAMEWORK,
+    Key.LAUNCH_ROLE,
+    Key.LAUNCH_METHOD,
+    Key.LAUNCH_NODES,
+    Key.LAUNCH_PROCESSES,
+)
 
 
 def merge_repeats(findings: Iterable[Finding]) -> list[Finding]:
@@ -82,6 +91,12 @@ def _generality(finding: Finding, matrix: Matrix) -> int:
     return 0 if not rule.derived else 2 if rule.area == "declared" else 1
 
 
+def count_job_tests(rule: Rule) -> int:
+    """How many of the job's own choices a fault needs. The more it needs, the more it says about this job."""
+    keys = {test.name for test, _ in list_tests(rule.when, rule.common, rule.rare)}.difference(_OF_MOST_JOBS)
+    return sum(namespace_of(key) in (LAUNCH, FLAG, DEEPSPEED, Key.MODEL) for key in keys)
+
+
 def sort_findings(findings: Iterable[Finding], matrix: Matrix) -> list[Finding]:
     def importance(finding: Finding) -> tuple[int, ...]:
         rule = matrix.rules[finding.rule]
@@ -93,6 +108,7 @@ def sort_findings(findings: Iterable[Finding], matrix: Matrix) -> list[Finding]:
             EFFECTS.index(finding.effect),
             STAGES.index(rule.stage),
             -depth if rule.stage == "import" else 0,
+            0 if finding.trigger else -count_job_tests(rule),
         )
 
     return sorted(findings, key=importance)
