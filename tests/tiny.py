@@ -63,6 +63,8 @@ def tiny_matrix(releases, rules={}, recommended=(), stack=None):  # noqa: B006
         "full": releases,
         **{f"full.{name}": table for name, table in compile_full_catalogs(releases, {}, {}).items()},
         "links": [],
+        "imports": real.section("imports"),
+        "parts": real.section("parts"),
         "launch": real.section("launch"),
         "recommended": [(name, mask_of(name, own), [(o, mask_of(o, s))]) for name, own, o, s in recommended],
     }

@@ -18,10 +18,10 @@ if TYPE_CHECKING:
 
 
 def _classify(path: str, text: str) -> str:
-    """The editor that a file needs, or an empty string. Python files, such as setup.py, are never edited."""
+    """The editor that a file needs, or an empty string."""
     kind = classify_name(path) or classify_content(text)
     if kind == "project":
-        return "pyproject" if not path.endswith((".py", ".cfg")) else ""
+        return {".py": "setup.py", ".cfg": ""}.get(os.path.splitext(path)[1], "pyproject")
     if kind == "yaml" and is_conda_environment(text):
         return "conda"
     if kind in ("requirements", "text") and not (kind == "text" and may_install(text)):
@@ -37,6 +37,10 @@ def can_edit(location: Location, name: str) -> bool:
     line = "".join(text.split("\n")[location.line - 1 : location.line])
     if editor in ("pyproject", "requirements"):
         return True
+    if editor == "setup.py":
+        from envdoctor.editing.setup_py import find_entry
+
+        return find_entry(text, location.line, name) is not None
     from envdoctor.editing.words import find_word
 
     return find_word(line, name) is not None
@@ -72,6 +76,10 @@ def _edit_file(path: str, file: EditedFile, moves: Sequence[tuple[int, Move]]) -
         from envdoctor.editing.pyproject import edit_pyproject
 
         return edit_pyproject(file, [move for _, move in moves])
+    if editor == "setup.py":
+        from envdoctor.editing.setup_py import edit_setup_py
+
+        return edit_setup_py(file, moves)
     if editor != "requirements":
         # Each new word goes straight after the old one, so the last is added first.
         ordered = [pair for pair in moves if not pair[1].after] + [

@@ -46,7 +46,7 @@ def render_header(pins: Pins) -> Iterator[str]:
     if not pins.complete:
         yield _format_comment("Made offline: the installer will choose what is not listed here.")
     if pins.request.last_change:
-        yield _format_comment(f"Dated to the repository's last commit, {pins.request.last_change}.")
+        yield _format_comment(f"Dated to the last change to the training code, {pins.request.last_change}.")
     yield from (_format_comment(f"warning: {text}") for text in pins.cautions)
     for finding in _list_problems(pins):
         condition = f" (only with {finding.trigger})" if finding.trigger else ""
@@ -108,9 +108,21 @@ def render_requirements(
     return "\n".join(dict.fromkeys(lines)) + "\n"
 
 
+def _list_corrections(pins: Pins) -> Iterator[str]:
+    """One line for each reason."""
+    groups: dict[tuple[str, str], list[str]] = {}
+    for old, new, why in pins.request.corrections:
+        verb = "changed" if old and new else "added" if new else "left out"
+        sides = [one.name if one.url and one.name else format_requirement(one) for one in (old, new) if one]
+        groups.setdefault((verb, why), []).append(hide_credentials(" to ".join(dict.fromkeys(sides))))
+    for (verb, why), lines in groups.items():
+        yield f"{verb} {', '.join(dict.fromkeys(lines))}: {why}"
+
+
 def render_warnings(pins: Pins) -> str:
     gaps = pins.report.unchecked
     lines = [
+        *_list_corrections(pins),
         *(f"fixed {each.rule}: {each.message}" for each in pins.fixed),
         *_list_remaining(pins),
         *(f"warning: {text}" for text in pins.cautions),

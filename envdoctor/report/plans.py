@@ -52,7 +52,8 @@ def _count_fixed(report: Report, plans: Sequence[FixPlan]) -> str:
         fixed = [(each.rule, each.message) in keys for each in report.findings if each.severity == severity]
         if count := sum(fixed):
             share = f"{count} of " if count < len(fixed) else "all " if count > 1 else ""
-            parts.append(share + format_count(len(fixed), severity))
+            is_both = count == len(fixed) == 2
+            parts.append(f"both {severity}s" if is_both else share + format_count(len(fixed), severity))
     return " and ".join(parts) or "part of this"
 
 

@@ -72,6 +72,8 @@ class PinEditor:
                 self._hashes or name in pins.why or name in pins.request.names
             ):
                 self._settled.add(name)
+        elif pins.request.is_replaced(requirement):
+            file.replace(statement.first, statement.last, f"# {statement.text}{statement.comment}")
         elif name in pins.build_after:
             _remove(file, statement)
         elif name in pins.versions:

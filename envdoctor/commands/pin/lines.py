@@ -90,7 +90,7 @@ def list_passed_lines(pins: Pins) -> Iterator[tuple[str, str, str]]:
     request = pins.request
     places = {one.origin[:2] for one in request.verbatim if one.origin}
     for statement in request.statements:
-        if (one := statement.requirement) and not statement.is_constraint:
+        if (one := statement.requirement) and not (statement.is_constraint or request.is_replaced(one)):
             if (statement.path, statement.first) in places or one.name not in request.names:
                 yield statement.text, one.name, statement.path
     written = {(statement.path, statement.first) for statement in request.statements}

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from envdoctor.commands.pin.plan import Plan
 from envdoctor.commands.pin.request import is_recorded
-from envdoctor.commands.pin.types import PinRequest
-from envdoctor.commands.pin.uv import Uv, UvConflictError
+from envdoctor.commands.pin.types import Correction, PinRequest
+from envdoctor.commands.pin.uv import Uv, UvBuildError, UvConflictError
+from envdoctor.commands.pin.wheels import WheelChoices
 from envdoctor.errors import NoSolutionError
 from envdoctor.knowledge.loader import Matrix
 from envdoctor.knowledge.versions import numbers, parse, public
 from envdoctor.model.facts import Dependency, Package, Requirement
 from envdoctor.resolve.candidates import pinned_version
-from envdoctor.resolve.neighbours import choose_nearest
 from envdoctor.resolve.preferences import shift_date
 from envdoctor.rules.infer import is_cuda_library, read_exact_version
 
 _MOST_EXCEPTIONS = 4
+_Result = TypeVar("_Result")
 
 
 class Lock(NamedTuple):
@@ -27,6 +27,7 @@ class Lock(NamedTuple):
     cutoff: str | None  # None if no date gave a solution
     moved: Mapping[str, str] = {}  # why an existing package could not stay
     late: frozenset[str] = frozenset()  # dependencies that had no release at the cutoff date
+    left_out: tuple[Correction, ...] = ()
 
 
 def _spell(specifiers: Mapping[str, str]) -> list[str]:
@@ -43,7 +44,7 @@ def _list_standard_versions(request: PinRequest) -> dict[str, str]:
 
 def _list_unlisted_pins(request: PinRequest, matrix: Matrix) -> dict[str, str]:
     """The pins on releases that are older than the matrix's, or withdrawn, for packages that come as wheels."""
-    pins = {one.name: pinned_version(one) or "" for one in request.wanted if is_recorded(one)}
+    pins = {one.name: pinned_version(one) or "" for one in request.wanted if is_recorded(one, request)}
     return {
         name: version
         for name, version in pins.items()
@@ -56,38 +57,57 @@ class Locker:
     def __init__(self, request: PinRequest, matrix: Matrix, uv: Uv) -> None:
         self._request, self._matrix, self._uv = request, matrix, uv
         self._unlisted = _list_unlisted_pins(request, matrix)
-        # Compiling an old release for a new Python nearly always fails, so its neighbour is the better choice.
-        self._flags = [f"--only-binary={name}" for name in self._unlisted]
-        self._tried: set[tuple[str, str]] = set()  # neighbours
+        self._choices = WheelChoices(request, matrix, uv)
 
     def lock(self, plan: Plan, added: frozenset[str], held: frozenset[str] = frozenset()) -> Lock:
         """Raises UvConflictError if a package outside the matrix refuses the plan. `held` must keep its versions."""
+        while True:
+            found = self._retry_builds(lambda: self._lock_once(plan, added, held))
+            if not self._choices.avoid_compiling(found.versions):
+                return found._replace(left_out=tuple(self._choices.left_out.values()))
+
+    def _retry_builds(self, resolve: Callable[[], _Result]) -> _Result:
+        while True:
+            try:
+                return resolve()
+            except UvBuildError as error:
+                if not self._choices.avoid_building(error.name, error.version):
+                    raise NoSolutionError(f"no stack meets the request:\n{error}") from None
+
+    def _lock_once(self, plan: Plan, added: frozenset[str], held: frozenset[str]) -> Lock:
         request, policy = self._request, self._matrix.policy
         locked = {name: plan.versions[name] for name in sorted(plan.locked)}
         unbuilt = {name: version for name, version in locked.items() if self._needs_building(name, version)}
         kept = {} if request.upgrade else _list_standard_versions(request)
         names = {*self._list_kept(plan), *added}
         asked = {one.name for one in (*request.wanted, *request.limits) if one.specifier}
-        own = {name: kept[name] for name in names & kept.keys() - asked - self._matrix.packages.keys()}
-        own |= self._unlisted
+        stated = {name: kept[name] for name in names & kept.keys() - asked - self._matrix.packages.keys()}
+        stated |= self._unlisted
+        own = self._choices.replace_unavailable(stated)
         # "===" keeps out another build of the same release, such as a CPU wheel in a local folder.
         exact = {name: f"==={version}" for name, version in locked.items() if name not in unbuilt}
         exact |= {name: f"=={version}" for name, version in own.items()}
         roots = self._list_roots(unbuilt, names)
         excludes = [*unbuilt, *(name for name, package in request.existing.items() if package.url)]
-        files = self._make_files(excludes, {**plan.versions, **kept, **locked})
+        files = self._make_files(excludes, {**plan.versions, **kept, **own, **locked})
         cutoffs, undated = self._choose_dates(plan, kept)
+        moved = {
+            name: f"the index has no {name} {version} for this target"
+            for name, version in stated.items()
+            if own.get(name) != version
+        }
         try:
             found = self._resolve_dated([*roots, *_spell(exact)], files, cutoffs[:1], undated)
         except UvConflictError:
             # The user's own pins give way last, after our choices for the helpers that the user left open.
             helpers = {one.name for one in request.wanted} & locked.keys() - {*policy["stack"], *kept, *held}
-            moved = self._loosen(roots, exact, files, [helpers, set(own)])
-            found = self._resolve_dated([*roots, *_spell(exact)], files, cutoffs, undated)
-            found = found._replace(moved={name: why for name, why in moved.items() if name in own})
+            freed = self._loosen(roots, exact, files, [helpers, set(own)]) & own.keys()
+            moved = {name: f"{name} {own[name]} conflicts with the other packages" for name in freed} | moved
+            # A freed package goes to the stack's date, and not to today.
+            found = self._resolve_dated([*roots, *_spell(exact)], files, cutoffs, undated - freed)
         # A package that is not dated has good reason to need later ones.
         late = frozenset() if own or found.late & request.names else found.late
-        return found._replace(versions={**found.versions, **unbuilt}, late=late)
+        return found._replace(versions={**found.versions, **unbuilt}, moved=moved, late=late)
 
     def _choose_dates(self, plan: Plan, kept: Mapping[str, str]) -> tuple[list[str | None], set[str]]:
         """The cutoff dates to try, and the packages that they do not limit."""
@@ -113,38 +133,19 @@ class Locker:
         exact: dict[str, str],
         files: Mapping[str, Sequence[str]],
         groups: list[set[str]],
-    ) -> dict[str, str]:
-        """Changes `exact` until uv accepts it, and returns why. Only the `groups` change, the first one first."""
-        moved: dict[str, str] = {}
+    ) -> set[str]:
+        """Removes pins from `exact` until uv accepts it. They come from the `groups`, the first one first."""
+        pinned = set(exact)
         while True:
             try:
-                self._uv.resolve([*roots, *_spell(exact)], self._flags, files)
-                return moved
+                self._uv.resolve([*roots, *_spell(exact)], self._choices.flags, files)
+                return pinned - exact.keys()
             except UvConflictError as conflict:
                 named = (sorted(group & conflict.names & exact.keys()) for group in groups)
                 if not (blamed := next(filter(None, named), None)):
                     raise
                 # The package that another one limits gives way, and not the one that limits it.
-                name = max(blamed, key=conflict.count_ranges)
-                version = exact.pop(name).lstrip("=")
-                moved[name] = f"{name} {version} conflicts with the other packages"
-                if name in conflict.unavailable and (neighbour := self._find_neighbour(name, version)):
-                    exact[name], moved[name] = (
-                        f"=={neighbour}",
-                        f"the index has no {name} {version} for this target",
-                    )
-                    if (name, neighbour) in self._tried:
-                        del exact[name]
-                    self._tried.add((name, neighbour))
-
-    def _find_neighbour(self, name: str, version: str) -> str:
-        """The nearest release that has a wheel."""
-        found = []
-        for operator, resolution in ((">=", "lowest-direct"), ("<", "highest")):
-            flags = ["--no-deps", f"--only-binary={name}", f"--resolution={resolution}"]
-            with contextlib.suppress(UvConflictError):
-                found.append(self._uv.resolve([f"{name}{operator}{public(version)}"], flags, {})[name])
-        return choose_nearest(found, version)
+                del exact[max(blamed, key=conflict.count_ranges)]
 
     def _resolve_dated(
         self,
@@ -175,25 +176,27 @@ class Locker:
     def _make_flags(self, cutoff: str | None, undated: set[str]) -> list[str]:
         """The project's own exclude-newer holds for every package, also for those that we do not date."""
         own = dict(self._request.settings.exclude_newer)
-        days = {**dict.fromkeys(sorted(undated) if cutoff else (), own.get("", "")), **own}
+        later = self._choices.list_dates().items() if cutoff else ()
+        days = {name: min(day, own.get("", day)) for name, day in later if day > (cutoff or "")}
+        days |= {**dict.fromkeys(sorted(undated) if cutoff else (), own.get("", "")), **own}
         days[""] = min(filter(None, (cutoff, own.get(""))), default="")
         ends = {name: f"{shift_date(day, 1)}T00:00:00Z" if day else "false" for name, day in days.items()}
         general = [f"--exclude-newer={ends['']}"] if days[""] else []
         return [
-            *self._flags,
+            *self._choices.flags,
             *general,
             *(f"--exclude-newer-package={name}={end}" for name, end in ends.items() if name),
         ]
 
     def resolve_without_plan(self) -> Mapping[str, str]:
         """What uv would choose without a plan."""
-        roots = [
-            *(one.spelled for one in self._request.wanted),
-            *(n for n, p in self._request.existing.items() if not p.url),
-        ]
-        files = self._make_files(["flash-attn"], _list_standard_versions(self._request))
+        roots = self._list_roots({}, {name for name, one in self._request.existing.items() if not one.url})
+        urls = (name for name, one in self._request.existing.items() if one.url)
+        excludes, preferred = ["flash-attn", *urls], _list_standard_versions(self._request)
         try:
-            return self._uv.resolve(roots, (), files)
+            return self._retry_builds(
+                lambda: self._uv.resolve(roots, self._choices.flags, self._make_files(excludes, preferred))
+            )
         except UvConflictError as error:
             raise NoSolutionError(f"no stack meets the request:\n{error}") from None
 
@@ -201,7 +204,7 @@ class Locker:
         return {
             "constraints": [one._replace(extras=()).spelled for one in self._request.limits],
             "overrides": [one._replace(extras=()).spelled for one in self._request.settings.overrides],
-            "excludes": [*excludes, *self._request.settings.excluded],
+            "excludes": [*excludes, *self._request.settings.excluded, *self._choices.left_out],
             "output-file": [f"{name}=={version}" for name, version in preferred.items()],  # uv prefers these
         }
 

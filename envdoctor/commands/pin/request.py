@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+from envdoctor.commands.pin.corrections import correct_lines
 from envdoctor.commands.pin.flash_attn import RELEASES
 from envdoctor.commands.pin.lines import BUILD_STEPS, OUR_COMMENT, list_file_options
 from envdoctor.commands.pin.machine import select_build_facts
@@ -58,9 +59,10 @@ def make_request(
         if environment.packages.keys().isdisjoint(matrix.policy["main_packages"]):
             environment, files = None, [] if requirements else [_find_project_file()]
     described = [(path, read_stack(path, machine.text(Key.PYTHON), matrix)) for path in files]
-    target = _choose_target(machine, [facts for _, facts in described], stated, matrix)
+    stacks = [facts for _, facts in described]
+    target = _choose_target(machine, stacks, stated, matrix)
     request = PinRequest(target, platform_of(target, matrix.policy["pythons"][0]), upgrade=upgrade)
-    request = _add_repository(request, files, matrix, is_dated=not (upgrade or requirements))
+    request = _add_repository(request, files, stacks, matrix, is_dated=not (upgrade or requirements))
     if environment:
         request = _add_installed(request, environment, matrix)
     for path, facts in described:
@@ -75,14 +77,20 @@ def make_request(
 
 
 def _add_repository(
-    request: PinRequest, files: Sequence[str], matrix: Matrix, *, is_dated: bool
+    request: PinRequest, files: Sequence[str], stacks: Sequence[Facts], matrix: Matrix, *, is_dated: bool
 ) -> PinRequest:
     """Code that nobody has changed for months was written for the releases of its own time."""
     folder = find_folder(files[0]) if files else ""
-    date = read_last_commit_date(folder) if is_dated and folder and find_root(folder) else ""
-    is_inactive = date < shift_date(matrix.date, -_INACTIVE_DAYS)
-    job = read_job(files, request.platform.python)
-    return request._replace(job=job, project=folder, last_change=date if is_inactive else "")
+    request = request._replace(job=read_job(files, request.platform.python), project=folder)
+    if not (is_dated and folder and find_root(folder)):
+        return request
+    lists = {os.path.abspath(one.origin.path) for each in stacks for one in each.requirements if one.origin}
+    code = request.job.code.files if request.job.code else {}
+    reached = [os.path.abspath(path) for path, file in code.items() if file.reach != "unreached"]
+    date = read_last_commit_date(folder, *([*lists, *reached] if reached else ()))
+    if date >= shift_date(matrix.date, -_INACTIVE_DAYS):
+        return request
+    return request._replace(last_change=date, listed_on=date and read_last_commit_date(folder, *lists))
 
 
 def _apply_overrides(request: PinRequest) -> PinRequest:
@@ -163,6 +171,7 @@ def _add_install(
 ) -> PinRequest:
     removed = {one.name for each in later if each.uninstall for one in each.requirements}
     kept = [one for one in install.requirements if one.name not in removed]
+    request, kept = correct_lines(request, kept, install, matrix)
     limits = [one for one in install.constraints if applies(one.marker, request.platform)]
     request = _add_requirements(_add_settings(request, install), kept, matrix)
     return request._replace(limits=(*request.limits, *limits))
@@ -274,7 +283,7 @@ def _add_requirements(request: PinRequest, lines: Sequence[Requirement], matrix:
     verbatim += [one for one in lines if not applies(one.marker, request.platform)]
     for one in applying:
         version = pinned_version(one)
-        recorded = is_recorded(one)
+        recorded = is_recorded(one, request)
         if one.url and recorded and version and one.url.startswith(RELEASES):
             existing[one.name] = Package(one.name, public(version), one.origin)  # its wheel follows torch
         elif one.url:
@@ -290,9 +299,10 @@ def _add_requirements(request: PinRequest, lines: Sequence[Requirement], matrix:
     return request._replace(wanted=tuple(wanted), existing=existing, verbatim=tuple(verbatim), lines=written)
 
 
-def is_recorded(one: Requirement) -> bool:
-    """Whether its file records versions, which a repair may change."""
-    return one.origin is not None and not one.origin.path.endswith(_SOURCE_FILE_SUFFIXES)
+def is_recorded(one: Requirement, request: PinRequest) -> bool:
+    """Whether its file records versions, which a repair may change. So does a project that nobody maintains."""
+    needs = ".in" if request.last_change else _SOURCE_FILE_SUFFIXES
+    return one.origin is not None and not one.origin.path.endswith(needs)
 
 
 def _count_versions(lines: Sequence[Requirement]) -> Counter[str]:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 
 from envdoctor.commands.pin.flash_attn import find_prebuilt_wheels
+from envdoctor.commands.pin.imports import list_additions, list_unknown_imports
+from envdoctor.commands.pin.lines import format_requirement
 from envdoctor.commands.pin.plan import Plan, find_requested_build, make_plan
 from envdoctor.commands.pin.request import follows_branch
 from envdoctor.commands.pin.types import PinRequest, Pins
 from envdoctor.errors import NoSolutionError
 from envdoctor.knowledge.loader import Matrix
 from envdoctor.knowledge.rule import list_missing_packages
-from envdoctor.knowledge.versions import public
+from envdoctor.knowledge.versions import public, satisfies
 from envdoctor.model.facts import Facts, Package
 from envdoctor.model.findings import Finding, Report
 from envdoctor.resolve.candidates import pinned_version
@@ -27,9 +30,53 @@ _ROUNDS = 4
 
 def resolve_pins(request: PinRequest, matrix: Matrix, *, offline: bool = False) -> Pins:
     """Raises NoSolutionError, or EnvdoctorError if the index cannot be reached."""
+    pins = _pin_offline(request, matrix) if offline else _pin_with_imports(request, matrix)
+    return _defer_projects(pins)
+
+
+def _pin_with_imports(request: PinRequest, matrix: Matrix) -> Pins:
+    """Only the finished set shows which imports nothing provides, so it is made again with those."""
+    pins = _lock(request, matrix)
+    for _ in range(_ROUNDS):
+        if not (additions := list_additions(request, pins.versions)):
+            break
+        # One package that fits no stack must not keep the others out.
+        for group in [additions, *([one] for one in additions if additions[1:])]:
+            wanted = (*request.wanted, *(one.new for one in group if one.new))
+            larger = request._replace(wanted=wanted, corrections=(*request.corrections, *group))
+            with contextlib.suppress(NoSolutionError):
+                pins, request = _lock(larger, matrix), larger
+                if group is additions:
+                    break
+        else:
+            break
+    if unknown := list(list_unknown_imports(pins.request, pins.versions)):
+        text = (
+            f"The training code imports {format_list(unknown)}, which no pinned package is known to provide."
+        )
+        return pins._replace(cautions=(*pins.cautions, text))
+    return pins
+
+
+def _defer_projects(pins: Pins) -> Pins:
+    """A project's own line would bring back the requirements that were just changed."""
+    request = pins.request
+    projects = [one for one in request.verbatim if one.is_expanded]
+    has_moved = any(
+        one.origin and satisfies(pins.versions[name], one.specifier) is False
+        for name, one in request.lines.items()
+        if name in pins.versions
+    )
+    if not (projects and (has_moved or any(one.old for one in request.corrections))):
+        return pins
+    lines = " ".join(dict.fromkeys(format_requirement(one) for one in projects))
+    text = f"These pins differ from what the project asks for, so install it afterwards: pip install --no-deps {lines}"
+    request = request._replace(verbatim=tuple(one for one in request.verbatim if one not in projects))
+    return pins._replace(request=request, cautions=(*pins.cautions, text))
+
+
+def _pin_offline(request: PinRequest, matrix: Matrix) -> Pins:
     plan = make_plan(request, matrix)
-    if not offline:
-        return _lock(request, plan, matrix)
     outside = {name for name, p in request.existing.items() if name not in matrix.packages and not p.url}
     kept = () if request.upgrade else outside - plan.dropped
     versions = {name: plan.versions[name] for name in plan.locked | plan.bounded}
@@ -81,7 +128,7 @@ def _make_refusal(errors: Sequence[Finding]) -> NoSolutionError:
     return NoSolutionError(f"no choice of versions is free of errors:{causes}")
 
 
-def _lock(request: PinRequest, plan: Plan, matrix: Matrix) -> Pins:
+def _lock(request: PinRequest, matrix: Matrix) -> Pins:
     from envdoctor.commands.pin.lock import Locker
     from envdoctor.commands.pin.uv import Uv, UvConflictError
 
@@ -90,7 +137,10 @@ def _lock(request: PinRequest, plan: Plan, matrix: Matrix) -> Pins:
         own_names = request.names - matrix.packages.keys()
         return Locker(request, matrix, Uv(request.platform, options, own_names, request.project))
 
-    added: frozenset[str] = frozenset()
+    plan = make_plan(request, matrix)
+    # Until setuptools dropped pkg_resources, packages imported it without declaring it, and a new environment has none.
+    is_old = "setuptools" in matrix.packages and plan.cutoff_date < matrix.policy["setuptools_assumed_until"]
+    added = frozenset(["setuptools"] * (is_old and bool(request.project)))
     held: frozenset[str] = frozenset()
     errors: list[Finding] = []
     guided = True
@@ -116,6 +166,7 @@ def _lock(request: PinRequest, plan: Plan, matrix: Matrix) -> Pins:
         if not (moved or missing):
             if errors:
                 break
+            request = request._replace(corrections=request.corrections + locked.left_out)
             pins = _finish(request, plan, _leave_open(request, locked.versions, matrix), report, matrix)
             late = tuple(
                 f"{name} {locked.versions[name]} is later than the packages that need it. Check what it holds."

@@ -13,6 +13,14 @@ from envdoctor.model.findings import Finding, Report
 ASSUMED_GPU = "H100"
 
 
+class Correction(NamedTuple):
+    """A line of the user's that `pin` replaced or left out, or one that it added."""
+
+    old: Requirement | None
+    new: Requirement | None
+    why: str
+
+
 class PinRequest(NamedTuple):
     target: Facts
     platform: Platform
@@ -29,12 +37,21 @@ class PinRequest(NamedTuple):
     job: Facts = Facts()  # the repository's launch commands and code
     settings: Install = Install()  # the installer's: overrides, dates and indexes
     project: str = ""  # the folder whose uv settings apply; empty if the request has no file
-    last_change: str = ""  # the date of the repository's last commit, if that is long ago
+    last_change: str = ""  # the date of the last commit to the training code, if that is long ago
+    listed_on: str = ""  # with `last_change`, the date of the last commit to the files that name the packages
+    corrections: tuple[Correction, ...] = ()
     unchecked: tuple[Unchecked, ...] = ()
 
     @property
     def names(self) -> set[str]:
         return {*self.existing, *(one.name for one in self.wanted)}
+
+    def is_replaced(self, line: Requirement | None) -> bool:
+        """Whether a correction leaves nothing of the line, not even its name and form."""
+        return any(
+            old and line and old[:5] == line[:5] and not (new and new.name == old.name and not old.url)
+            for old, new, _ in self.corrections
+        )
 
     @property
     def existing_versions(self) -> dict[str, str]:

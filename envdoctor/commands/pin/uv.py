@@ -26,7 +26,7 @@ _MESSAGE_LINES = 12
 _SAFE_LINE = r"\w[\w.-]*(\[[\w,.-]*\])?([<>=!~][\w<>=!~.,*+ -]*| @ https?://[^\s?#]+\.whl([?#]\S*)?)?"
 _INDEXES_DIFFER = r"no wheels with a matching|no publish time|not found in the|there (is|are) no versions? of"
 _INDEX_FAILED = r"Failed to fetch|error sending request|could not be queried|network was disabled|40[13] [UF]"
-_UNAVAILABLE = r"no version of ([\w.-]+)==|([\w.-]+)==\S+ (?:has no (?:usable )?wheels|\w+ (?:on )?Python)"
+_BUILD_FAILED = r"Failed to (?:download and )?build `([\w.-]+)==([^`]+)`"
 # These describe some other install, and would change the versions without our knowledge.
 _FOREIGN_VARIABLES = r"UV_(OVERRIDE|CONSTRAINT|EXCLUDE(_NEWER\w*)?|RESOLUTION|PRERELEASE|TORCH_BACKEND)"
 _TOO_NEW = r"`([\w.-]+)` was filtered by `exclude-newer`.* published at"
@@ -42,11 +42,19 @@ class UvConflictError(Exception):
         self.too_new = re.findall(
             _TOO_NEW, output
         )  # the packages that have releases only after the cutoff date
-        self.unavailable = {"".join(groups) for groups in re.findall(_UNAVAILABLE, self._output)}
+        self.required = set(re.findall(r"you require ([\w.-]*\w)", self._output))
 
     def count_ranges(self, name: str) -> int:
         """How often uv says that something depends on the package."""
         return len(re.findall(rf"depends? on {re.escape(name)}(?![\w-])", self._output))
+
+
+class UvBuildError(Exception):
+    """A source release failed to build while uv was reading its dependencies."""
+
+    def __init__(self, message: str, name: str, version: str) -> None:
+        super().__init__(message)
+        self.name, self.version = name, version
 
 
 class Uv:
@@ -115,6 +123,8 @@ class Uv:
         message = _shorten(error)
         if re.search(_INDEX_FAILED, " ".join(error.split())):  # a 403 has the exit status of a conflict
             raise _make_index_error(message)
+        if (failed := re.search(_BUILD_FAILED, error)) and failed[1] not in local:
+            raise UvBuildError(message, *failed.groups())
         if any(name in error for name in local):
             message += "\n  `pin` builds no package from a local folder or index. Put a wheel of it there."
         raise UvConflictError(message, error)
@@ -148,7 +158,7 @@ def _run(command: list[str], environ: Mapping[str, str]) -> str | None:
         )
         raise _make_index_error(cause) from None
     error = done.stderr.decode(errors="replace").strip()
-    if done.returncode not in (0, 1):
+    if done.returncode not in (0, 1) and not re.search(_BUILD_FAILED, error):
         raise _make_index_error(_shorten(error))
     return error if done.returncode else None
 

@@ -16,6 +16,7 @@ FILES = {
     "environment.yml": f"dependencies:\n  - pip:\n    - trl==0.15.1\n    - vllm==0.7.3 # keep\n{CONDA}",
     "Dockerfile": f'FROM python:3.11\nRUN pip install trl==0.15.1 \\\n  "vllm==0.7.3" {WORDS} && echo vllm\n',
     "vars.Dockerfile": f"FROM python:3.11\nARG V=0.7.3\nRUN pip install trl==0.15.1 vllm==${{V}} {WORDS}\n",
+    "setup.py": f"setup(author='Zoë', install_requires=['trl==0.15.1', 'vllm==0.7.3', {ITEMS}])\r\n",
     "setup.sh": f"#!/bin/sh\nuv pip install trl==0.15.1 vllm==0.7.3 {WORDS}; true\n",
 }
 
@@ -43,6 +44,11 @@ def test_only_the_version_changes_and_a_second_run_changes_nothing(envdoctor, na
             '[project]\r\nname = "a"\r\ndependencies = [\r\n  "trl==0.15.1",\r\n  "vllm==0.7.2",\r\n]\r\n',
         ),
         ("pyproject.toml", '[tool.poetry.dependencies]\ntrl = "0.15.1"\nvllm = { version = "0.7.3" }\n'),
+        ("setup.py", "setup(install_requires=['trl==0.15.1', 'vllm==0.7.3'])"),
+        (
+            "setup.py",
+            'NEEDS = [\r\n    "trl==0.15.1",  # ours\r\n    "vllm==0.7.2"\r\n]\r\nsetup(install_requires=NEEDS)',
+        ),
         ("environment.yml", "dependencies:\n- pip:\n  - trl==0.15.1\n  - vllm==0.7.2\nname: a\n"),
         ("Dockerfile", "FROM python:3.11\nRUN pip install 'trl==0.15.1' vllm==0.7.2 'transformers>=4'\n"),
     ],
@@ -95,7 +101,7 @@ def test_no_file_changes_if_one_cannot_be_written(envdoctor, monkeypatch):
     [
         (
             "setup.py",
-            f"setup(install_requires=['trl==0.15.1', 'vllm==0.7.3', {ITEMS}])",
+            f"V = 'vllm==0.7.3'\nsetup(install_requires=['trl==0.15.1', V, {ITEMS}])",
             "by hand",
         ),
         (

@@ -11,7 +11,7 @@ import zipfile
 
 def wheel(name, release):
     data = io.BytesIO()
-    folder = f"{name}-{release.version}.dist-info"
+    folder = f"{name.replace('-', '_')}-{release.version}.dist-info"
     requires = "".join(f"Requires-Dist: {text}\n" for text in release.requires)
     members = {
         "METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {release.version}\n{requires}",
@@ -29,7 +29,10 @@ def pages_of(releases, dated=True):
     for name, found in releases.items():
         files = []
         for release in found:
-            filename, content = f"{name}-{release.version}-py3-none-any.whl", wheel(name, release)
+            filename, content = (
+                f"{name.replace('-', '_')}-{release.version}-py3-none-any.whl",
+                wheel(name, release),
+            )
             pages[f"/files/{filename}"] = content
             files.append(
                 {

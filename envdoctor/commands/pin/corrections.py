@@ -1,0 +1,82 @@
+"""Corrects the lines of a file that no installer can meet as they are written. It needs no network."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+import sys
+from collections.abc import Sequence
+
+from envdoctor.commands.pin.types import Correction, PinRequest
+from envdoctor.knowledge import versions
+from envdoctor.knowledge.loader import Matrix
+from envdoctor.knowledge.markers import applies
+from envdoctor.model.facts import Install, Requirement
+from envdoctor.resolve.candidates import pinned_version
+
+_CONDA_BUILD_FOLDER = r"file:///.*_\d{13}/work(/.*)?"
+_DEFAULT_BRANCH = r"git\+https://github\.com/([\w-]+)/[\w-]+(\.git|/)?(@main|@master)?(#egg=.*)?"
+
+
+def correct_lines(
+    request: PinRequest, lines: Sequence[Requirement], install: Install, matrix: Matrix
+) -> tuple[PinRequest, list[Requirement]]:
+    """The request with a record of each correction, and the lines to use."""
+    corrections, kept = list(request.corrections), []
+    has_index = bool(install.indexes or install.package_indexes or install.torch_backend or request.options)
+    for one in lines:
+        found = None
+        if applies(one.marker, request.platform):
+            found = _correct_name(one, matrix) or (
+                _correct_url(one, request.last_change, matrix)
+                if one.url
+                else _correct_version(one, has_index, matrix)
+            )
+        corrections += [found] if found else []
+        kept += filter(None, [found.new if found else one])
+    return request._replace(corrections=tuple(corrections)), kept
+
+
+def _correct_name(one: Requirement, matrix: Matrix) -> Correction | None:
+    table, is_from_conda = matrix.section("imports"), re.fullmatch(_CONDA_BUILD_FOLDER, one.url or "")
+    if one.url and not is_from_conda:
+        return None
+    if one.name in sys.stdlib_module_names or one.name in table["not_packages"]:
+        return Correction(one, None, "Python or CUDA provides this, and no package from the index does")
+    if meant := table["misnamed"].get(one.name):
+        new = one._replace(name=meant, specifier=one.specifier * (meant in matrix.packages), url=None)
+        return Correction(one, new, f"the package that is meant is called {meant}")
+    # A name with no version was written by a person, who may really need it.
+    if (is_from_conda or pinned_version(one)) and any(
+        fnmatch.fnmatchcase(one.name, pattern) for pattern in table["system"]
+    ):
+        return Correction(one, None, "this belongs to the operating system or to conda")
+    return None
+
+
+def _correct_url(one: Requirement, last_change: str, matrix: Matrix) -> Correction | None:
+    if re.fullmatch(_CONDA_BUILD_FOLDER, one.url or ""):
+        return Correction(one, one._replace(url=None), "the path is on the machine where conda built it")
+    branch, catalog = re.fullmatch(_DEFAULT_BRANCH, one.url or ""), matrix.full_catalog(one.name)
+    if not (last_change and branch and catalog and branch[1].lower() in matrix.policy["upstream_owners"]):
+        return None
+    later = (
+        version
+        for version, date in zip(catalog.versions, catalog.dates, strict=True)
+        if date > last_change and len(versions.numbers(version)) <= 2 and not versions.is_development(version)
+    )
+    if not (version := next(later, "")):
+        return None
+    why = f"this is the release that the branch became after the code's last change, {last_change}"
+    return Correction(one, one._replace(url=None, editable=False, specifier=f"=={version}"), why)
+
+
+def _correct_version(one: Requirement, has_index: bool, matrix: Matrix) -> Correction | None:
+    version, catalog = pinned_version(one) or "", matrix.catalog(one.name)
+    if versions.local(version).startswith("cu") and not has_index:
+        new = one._replace(specifier=f"=={versions.public(version)}")
+        return Correction(one, new, "the files name no index that has this build")
+    release = version.partition(".dev")[0]
+    if catalog and catalog.position(version) is None and catalog.position(release) is not None:
+        return Correction(one, one._replace(specifier=f"=={release}"), "that version was never published")
+    return None

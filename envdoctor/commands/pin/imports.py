@@ -1,0 +1,37 @@
+"""Finds the packages that the training code imports and a set of pins lacks."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+from envdoctor.commands.pin.types import Correction, PinRequest
+from envdoctor.inputs.aliases import normalise_name
+from envdoctor.knowledge.imports import list_providers
+from envdoctor.model.facts import Location, Requirement
+
+
+def _find_unprovided(request: PinRequest, installed: Collection[str]) -> dict[str, Location]:
+    files = request.job.code.files.values() if request.job.code else ()
+    present = {*installed, *request.names, *request.settings.excluded}
+    return {
+        module: place
+        for module, place in reversed([pair for file in files for pair in file.required])
+        if "." not in module and present.isdisjoint([normalise_name(module), *list_providers(module)])
+    }
+
+
+def list_additions(request: PinRequest, installed: Collection[str]) -> list[Correction]:
+    """Only packages that the matrix knows are added, since anyone can upload one under a module's name."""
+    added = {
+        name: Correction(
+            None, Requirement(name), f"{place.path}:{place.line} imports {module}, and no file lists it"
+        )
+        for module, place in sorted(_find_unprovided(request, installed).items())
+        for name in list_providers(module)[:1]
+    }
+    return list(added.values())
+
+
+def list_unknown_imports(request: PinRequest, installed: Collection[str]) -> Iterator[str]:
+    for module, place in sorted(_find_unprovided(request, installed).items()):
+        yield f"{module} ({place.path}:{place.line})"

@@ -1,0 +1,156 @@
+"""Finds the releases that the target cannot install, and others to take their place. It builds none of them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import tomli
+
+from envdoctor.commands.pin.types import Correction, PinRequest
+from envdoctor.commands.pin.uv import Uv, UvConflictError
+from envdoctor.inputs.aliases import normalise_name
+from envdoctor.knowledge.imports import list_providers
+from envdoctor.knowledge.loader import Matrix
+from envdoctor.knowledge.versions import public
+from envdoctor.resolve.neighbours import choose_nearest
+
+
+class Offer(NamedTuple):
+    """A release that the target can install."""
+
+    version: str
+    date: str  # of its newest file; empty if the index gives none
+    has_wheel: bool
+    is_compiled: bool  # it has a wheel that is made for one platform
+
+
+def _find_offers(uv: Uv, specifiers: Mapping[str, str], *flags: str) -> dict[str, Offer]:
+    """The best release in each range. A package that has none is left out."""
+    open_names = set(specifiers)
+    while open_names:
+        lines = [name + specifiers[name] for name in sorted(open_names)]
+        try:
+            lock = tomli.loads(uv.compile(lines, ["--no-deps", "--format=pylock.toml", *flags]))
+        except UvConflictError as conflict:
+            if open_names.isdisjoint(conflict.required):
+                raise
+            open_names -= conflict.required
+            continue
+        offers = {}
+        for entry in lock["packages"]:
+            wheels = entry.get("wheels", [])
+            date = max((str(file.get("upload-time", ""))[:10] for file in wheels), default="")
+            is_compiled = any("-none-any.whl" not in str(file) for file in wheels)
+            offers[entry["name"]] = Offer(entry["version"], date, bool(wheels), is_compiled)
+        return offers
+    return {}
+
+
+def _find_later_wheels(uv: Uv, pins: Mapping[str, str]) -> dict[str, Offer]:
+    """For each pin, the first release from that one on that has a wheel."""
+    ranges = {name: f">={public(version)}" for name, version in pins.items()}
+    return _find_offers(uv, ranges, "--only-binary=:all:", "--resolution=lowest-direct")
+
+
+class WheelChoices:
+    """Replaces what the target cannot install. Compiling an old release for a new Python nearly always fails."""
+
+    def __init__(self, request: PinRequest, matrix: Matrix, uv: Uv) -> None:
+        self._request, self._matrix, self._uv = request, matrix, uv
+        self._wheels: dict[str, Offer] = {}  # what stands in for a release
+        self._freed: set[str] = set()  # pinned to a release that is gone, and with no wheel to stand in
+        self._seen: set[tuple[str, str]] = set()
+        self.left_out: dict[str, Correction] = {}
+
+    @property
+    def flags(self) -> list[str]:
+        return [f"--only-binary={name}" for name in sorted(self._wheels)]
+
+    def list_dates(self) -> dict[str, str]:
+        """The packages that may be later than the stack. Its author had those of the day the files were written."""
+        request = self._request
+        dates = dict.fromkeys(sorted(request.names - self._matrix.packages.keys() - {""}), request.listed_on)
+        return dates | {name: max(one.date, dates.get(name, "")) for name, one in self._wheels.items()}
+
+    def replace_unavailable(self, pins: Mapping[str, str]) -> dict[str, str]:
+        """The pins to use in place of the user's. Also leaves out the names that the index does not have."""
+        names = (one.name for one in self._request.wanted if one.name not in self._matrix.packages)
+        asked = self._select_unseen(dict.fromkeys(names, "") | dict(pins))
+        offers = _find_offers(self._uv, {name: version and f"=={version}" for name, version in asked.items()})
+        self._replace_sources({name: offer for name, offer in offers.items() if name in pins})
+        for name in sorted(asked.keys() - offers.keys()):
+            if self._is_own_package(name):
+                self._leave_out(name, "the repository has its own code of this name, and the index lacks it")
+            elif name not in pins or not (self._take_nearest(name, pins[name]) or self._free(name)):
+                self._leave_out_unused(name)
+        kept = pins.keys() - self._freed - self.left_out.keys()
+        return {name: self._wheels[name].version if name in self._wheels else pins[name] for name in kept}
+
+    def avoid_compiling(self, versions: Mapping[str, str]) -> bool:
+        """Returns whether any of these releases gave way to a later one that has a wheel."""
+        chosen = self._matrix.policy["stack"] + [one.name for one in self._request.wanted if one.specifier]
+        new = self._select_unseen(
+            {name: versions[name] for name in versions.keys() - {*chosen, *self._wheels}}
+        )
+        return self._replace_sources(_find_offers(self._uv, {name: f"=={new[name]}" for name in new}))
+
+    def avoid_building(self, name: str, version: str) -> bool:
+        """Returns whether there is a way around a release whose build failed."""
+        if name in self._wheels or name in self.left_out:
+            return False
+        why = (
+            "it cannot be built on its own, so install it afterwards with --no-build-isolation if you need it"
+        )
+        return self._take_nearest(name, version) or self._leave_out(name, why)
+
+    def _select_unseen(self, pins: Mapping[str, str]) -> dict[str, str]:
+        unseen = dict(pins.items() - self._seen)
+        self._seen.update(pins.items())
+        return unseen
+
+    def _replace_sources(self, offers: Mapping[str, Offer]) -> bool:
+        """A source release of pure Python builds anywhere, so it stays."""
+        sources = {name: offer.version for name, offer in offers.items() if not offer.has_wheel}
+        later = {name: one for name, one in _find_later_wheels(self._uv, sources).items() if one.is_compiled}
+        self._wheels |= later
+        return bool(later)
+
+    def _take_nearest(self, name: str, version: str) -> bool:
+        earlier = _find_offers(self._uv, {name: f"<{public(version)}"}, "--only-binary=:all:")
+        sides = (*earlier.values(), *_find_later_wheels(self._uv, {name: version}).values())
+        if offers := {offer.version: offer for offer in sides}:
+            self._wheels[name] = offers[choose_nearest(list(offers), version)]
+        return bool(offers)
+
+    def _free(self, name: str) -> bool:
+        self._freed.update(_find_offers(self._uv, {name: ""}))
+        return name in self._freed
+
+    def _is_own_package(self, name: str) -> bool:
+        code = self._request.job.code
+        folders = (
+            os.path.dirname(path) for path in (code.files if code else ()) if path.endswith("__init__.py")
+        )
+        return name not in self._matrix.packages and name in map(
+            normalise_name, map(os.path.basename, folders)
+        )
+
+    def _leave_out_unused(self, name: str) -> None:
+        """Only code that is in sight can show that the job does without a package."""
+        if code := self._request.job.code:
+            imported = {
+                module for file in code.files.values() if file.reach != "unreached" for module in file.imports
+            }
+            if all(name not in (normalise_name(module), *list_providers(module)) for module in imported):
+                self._leave_out(
+                    name,
+                    "the index has no release for this target, and the training code has no import of that name",
+                )
+
+    def _leave_out(self, name: str, why: str) -> bool:
+        """What the command line asks for is never left out."""
+        if (line := self._request.lines.get(name)) and line.origin:
+            self.left_out[name] = Correction(line, None, why)
+        return name in self.left_out

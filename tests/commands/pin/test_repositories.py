@@ -1,0 +1,148 @@
+"""`pin` on the files of real training repositories: wrong names, freezes, and imports that no file lists."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from envdoctor.commands.pin.request import make_request
+from envdoctor.knowledge.loader import load_matrix
+from envdoctor.model.facts import Facts
+from tests import tiny
+from tests.commands.pin.index import pages_of, serving_pages, wheel
+from tests.commands.pin.test_command import COVERED, OUTSIDE, TARGET, index, lines, marking_sdist  # noqa: F401
+from tests.tiny import release
+
+KNOWN = {name: [release("1.0"), release("9.0")] for name in ("wandb", "pillow", "opencv-python", "private")}
+LINUX_WHEEL = "py3-none-manylinux_2_17_x86_64.whl"
+
+
+def page(name, *filenames):
+    files = [
+        {
+            "filename": each,
+            "url": f"/files/{each}",
+            "hashes": {},
+            "upload-time": f"2025-0{month}-01T00:00:00Z",
+        }
+        for month, each in zip((1, 6, 9), filenames, strict=False)
+    ]
+    return json.dumps({"meta": {"api-version": "1.0"}, "name": name, "files": files}).encode()
+
+
+@pytest.fixture
+def pin(envdoctor, index, monkeypatch):  # noqa: F811
+    pages = pages_of(COVERED | OUTSIDE | KNOWN | {"peft": [release("1.0")]})
+    pages["/simple/native/"] = page(
+        "native", "native-1.0.tar.gz", f"native-2.0-{LINUX_WHEEL}", f"native-3.0-{LINUX_WHEEL}"
+    )
+    pages |= {
+        f"/files/native-{each}-{LINUX_WHEEL}": wheel("native", release(each)) for each in ("2.0", "3.0")
+    }
+    pages["/simple/kernel/"] = page("kernel", "kernel-1.0.tar.gz")
+    pages |= {f"/files/{name}-1.0.tar.gz": marking_sdist(name) for name in ("native", "kernel")}
+
+    def run(requirements, code="", *flags):
+        Path("requirements.txt").write_text(f"trainer==1.0\npeft\n{requirements}\n")
+        if code:
+            Path("train.py").write_text(f"{code}\n")
+        return envdoctor("pin", "-r", "requirements.txt", *TARGET, *flags)
+
+    with serving_pages(pages) as address:
+        monkeypatch.setenv("PIP_INDEX_URL", f"http://{address}/simple")
+        yield run
+
+
+def test_an_imported_package_is_added_and_shown_but_a_name_is_never_guessed(pin):
+    done = pin(
+        "opencv-python", "import wandb, cv2, private\ntry:\n    import PIL\nexcept ImportError:\n    pass"
+    )
+    assert {line.partition("==")[0] for line in lines(done.out)} & {*KNOWN, "opencv-python-headless"} == {
+        "wandb",
+        "opencv-python",
+    }
+    assert "added wandb: train.py:1 imports wandb" in done.err
+    assert "imports private (train.py:1), which no pinned package" in done.err
+
+
+def test_an_import_that_fits_no_stack_does_not_keep_the_others_out(pin):
+    done = pin("", "import wandb, einops")
+    assert (done.status, "wandb==1.0" in lines(done.out), "imports einops" in done.err) == (0, True, True)
+
+
+def test_an_edit_in_place_keeps_wrong_lines_as_comments(pin, envdoctor):
+    wrong = ["PIL  # images", "json", "python-apt==2.4.0+ubuntu4", "gone==1.0"]
+    conda = "helper @ file:///croot/helper_1666125593642/work"
+    done = pin("\n".join([*wrong, conda]), "import os", "-o", "requirements.txt")
+    text = Path("requirements.txt").read_text()
+    assert {*(f"# {line}" for line in wrong), "pillow==1.0", "helper==1.0"} <= set(text.splitlines())
+    for words in ("changed pil to pillow", "left out json", "left out python-apt", "left out gone==1.0"):
+        assert words in done.err
+    assert (
+        envdoctor("pin", "-r", "requirements.txt", "-o", "requirements.txt", *TARGET).err
+        == "no pin changed\n"
+    )
+
+
+@pytest.mark.parametrize("code", ["", "import gone"])
+def test_a_name_that_the_index_lacks_is_refused_if_the_job_may_need_it(pin, code):
+    done = pin("gone==1.0", code)
+    assert (done.status, "gone" in done.err) == (1, True)
+
+
+@pytest.mark.parametrize(("line", "is_built"), [("native==1.0", False), ("native", True)])
+def test_a_release_that_must_be_compiled_gives_way_to_the_first_with_a_wheel(pin, line, is_built):
+    assert "native==2.0" in lines(pin(line).out)
+    assert Path("MARK").exists() == is_built
+
+
+def test_a_package_that_cannot_be_built_is_left_for_afterwards(pin):
+    done = pin("kernel==1.0")
+    assert (done.status, "kernel" in done.out) == (0, False)
+    assert "left out kernel==1.0: it cannot be built" in done.err
+
+
+def commit(files, date):
+    for name, text in files.items():
+        Path(name).write_text(text)
+    environ = os.environ | {"GIT_COMMITTER_DATE": f"{date}T12:00:00Z"}
+    for command in (["init", "-q"], ["add", *files], ["commit", "-qm", "a"]):
+        identity = ["-c", "user.name=a", "-c", "user.email=a@example.org"]
+        subprocess.run(["git", *identity, *command], check=True, env=environ)
+
+
+def test_an_old_project_s_pins_are_repaired_and_its_own_line_is_left_for_afterwards(
+    pin, envdoctor, monkeypatch
+):
+    project = '[project]\nname = "ours"\ndependencies = ["trainer==1.0", "engine==1.2"]\n'
+    commit({"pyproject.toml": project}, "2025-03-01")
+    assert envdoctor("pin", "-r", "pyproject.toml", *TARGET).status == 1
+    monkeypatch.setattr("envdoctor.commands.pin.request._INACTIVE_DAYS", 1)
+    done = envdoctor("pin", "-r", "pyproject.toml", *TARGET)
+    assert ("engine==1.1" in lines(done.out), "-e ." in lines(done.out)) == (True, False)
+    assert "pip install --no-deps -e ." in done.err
+
+
+@pytest.mark.parametrize(
+    ("line", "name", "version"),
+    [
+        ("torch==2.1.2+cu118", "torch", "2.1.2"),
+        ("-f https://download.pytorch.org/whl/cu118/torch/\ntorch==2.1.2+cu118", "torch", "2.1.2+cu118"),
+        ("torch==2.1.2+cpu", "torch", "2.1.2+cpu"),
+        ("pytorch==2.1.2", "torch", "2.1.2"),
+        ("transformers==4.38.0.dev0", "transformers", "4.38.0"),
+        ("git+https://github.com/huggingface/peft.git", "peft", "0.8.0"),
+        ("git+https://github.com/huggingface/peft.git@1234abc", "peft", None),
+        ("git+https://github.com/someone/peft.git", "peft", None),
+    ],
+)
+def test_a_line_becomes_the_release_that_it_meant_when_the_code_last_changed(
+    line, name, version, monkeypatch, tmp_path
+):
+    monkeypatch.chdir(tmp_path)
+    commit({"requirements.txt": f"{line}\naccelerate\n", "train.py": "import accelerate\n"}, "2024-01-10")
+    commit({"README.md": "Our paper was accepted.\n"}, "2026-12-01")
+    request = make_request([], ["requirements.txt"], tiny.TARGET, Facts(), load_matrix())
+    assert (request.last_change, request.existing[name].version) == ("2024-01-10", version)
