@@ -111,7 +111,7 @@ def render_requirements(
 def _list_corrections(pins: Pins) -> Iterator[str]:
     """One line for each reason."""
     groups: dict[tuple[str, str], list[str]] = {}
-    for old, new, why in pins.request.corrections:
+    for old, new, why, _ in pins.request.corrections:
         verb = "changed" if old and new else "added" if new else "left out"
         sides = [one.name if one.url and one.name else format_requirement(one) for one in (old, new) if one]
         groups.setdefault((verb, why), []).append(hide_credentials(" to ".join(dict.fromkeys(sides))))

@@ -22,7 +22,8 @@ def correct_lines(
     request: PinRequest, lines: Sequence[Requirement], install: Install, matrix: Matrix
 ) -> tuple[PinRequest, list[Requirement]]:
     """The request with a record of each correction, and the lines to use."""
-    corrections, kept = list(request.corrections), []
+    corrections = list(request.corrections)
+    kept: list[Requirement] = []
     has_index = bool(install.indexes or install.package_indexes or install.torch_backend or request.options)
     for one in lines:
         found = None
@@ -50,7 +51,7 @@ def _correct_name(one: Requirement, matrix: Matrix) -> Correction | None:
     if (is_from_conda or pinned_version(one)) and any(
         fnmatch.fnmatchcase(one.name, pattern) for pattern in table["system"]
     ):
-        return Correction(one, None, "this belongs to the operating system or to conda")
+        return Correction(one, None, "this belongs to the operating system or to conda", is_system=True)
     return None
 
 

@@ -18,7 +18,7 @@ from envdoctor.resolve.candidates import pinned_version
 from envdoctor.resolve.preferences import shift_date
 from envdoctor.rules.infer import is_cuda_library, read_exact_version
 
-_MOST_EXCEPTIONS = 4
+_MOST_EXCEPTIONS = _MOST_CONFLICTS = 4
 _Result = TypeVar("_Result")
 
 
@@ -64,7 +64,8 @@ class Locker:
         while True:
             found = self._retry_builds(lambda: self._lock_once(plan, added, held))
             if not self._choices.avoid_compiling(found.versions):
-                return found._replace(left_out=tuple(self._choices.left_out.values()))
+                gone = (one for name, one in self._choices.left_out.items() if name not in found.versions)
+                return found._replace(left_out=tuple(gone))
 
     def _retry_builds(self, resolve: Callable[[], _Result]) -> _Result:
         while True:
@@ -102,9 +103,10 @@ class Locker:
             # The user's own pins give way last, after our choices for the helpers that the user left open.
             helpers = {one.name for one in request.wanted} & locked.keys() - {*policy["stack"], *kept, *held}
             freed = self._loosen(roots, exact, files, [helpers, set(own)]) & own.keys()
-            moved = {name: f"{name} {own[name]} conflicts with the other packages" for name in freed} | moved
             # A freed package goes to the stack's date, and not to today.
             found = self._resolve_dated([*roots, *_spell(exact)], files, cutoffs, undated - freed)
+            changed = (name for name in freed if found.versions.get(name) != own[name])
+            moved |= {name: f"{name} {stated[name]} conflicts with the other packages" for name in changed}
         # A package that is not dated has good reason to need later ones.
         late = frozenset() if own or found.late & request.names else found.late
         return found._replace(versions={**found.versions, **unbuilt}, moved=moved, late=late)
@@ -121,10 +123,11 @@ class Locker:
         wanted = (
             one._replace(specifier="") if one.name in self._unlisted else one for one in self._request.wanted
         )
+        left_out = self._choices.left_out.keys()
         return [
-            *(one.spelled for one in wanted if one.name not in unbuilt),
+            *(one.spelled for one in wanted if one.name not in {*unbuilt, *left_out}),
             *(Requirement(*need[:3]).spelled for need in self._list_hidden_dependencies(unbuilt)),
-            *sorted(names),
+            *sorted(names - left_out),
         ]
 
     def _loosen(
@@ -136,7 +139,7 @@ class Locker:
     ) -> set[str]:
         """Removes pins from `exact` until uv accepts it. They come from the `groups`, the first one first."""
         pinned = set(exact)
-        while True:
+        for _ in range(_MOST_CONFLICTS):
             try:
                 self._uv.resolve([*roots, *_spell(exact)], self._choices.flags, files)
                 return pinned - exact.keys()
@@ -146,6 +149,10 @@ class Locker:
                     raise
                 # The package that another one limits gives way, and not the one that limits it.
                 del exact[max(blamed, key=conflict.count_ranges)]
+        # These were never installed together. uv still prefers their versions, and settles the rest in one run.
+        for name in exact.keys() & set().union(*groups):
+            del exact[name]
+        return pinned - exact.keys()
 
     def _resolve_dated(
         self,
@@ -204,7 +211,7 @@ class Locker:
         return {
             "constraints": [one._replace(extras=()).spelled for one in self._request.limits],
             "overrides": [one._replace(extras=()).spelled for one in self._request.settings.overrides],
-            "excludes": [*excludes, *self._request.settings.excluded, *self._choices.left_out],
+            "excludes": [*excludes, *self._request.settings.excluded],
             "output-file": [f"{name}=={version}" for name, version in preferred.items()],  # uv prefers these
         }
 

@@ -19,6 +19,7 @@ class Correction(NamedTuple):
     old: Requirement | None
     new: Requirement | None
     why: str
+    is_system: bool = False  # the line shows that its file lists all the packages of a machine
 
 
 class PinRequest(NamedTuple):
@@ -50,7 +51,7 @@ class PinRequest(NamedTuple):
         """Whether a correction leaves nothing of the line, not even its name and form."""
         return any(
             old and line and old[:5] == line[:5] and not (new and new.name == old.name and not old.url)
-            for old, new, _ in self.corrections
+            for old, new, *_ in self.corrections
         )
 
     @property

@@ -41,7 +41,7 @@ def _find_offers(uv: Uv, specifiers: Mapping[str, str], *flags: str) -> dict[str
         offers = {}
         for entry in lock["packages"]:
             wheels = entry.get("wheels", [])
-            date = max((str(file.get("upload-time", ""))[:10] for file in wheels), default="")
+            date = max(str(file.get("upload-time", ""))[:10] for file in wheels or [entry.get("sdist", {})])
             is_compiled = any("-none-any.whl" not in str(file) for file in wheels)
             offers[entry["name"]] = Offer(entry["version"], date, bool(wheels), is_compiled)
         return offers
@@ -61,6 +61,7 @@ class WheelChoices:
         self._request, self._matrix, self._uv = request, matrix, uv
         self._wheels: dict[str, Offer] = {}  # what stands in for a release
         self._freed: set[str] = set()  # pinned to a release that is gone, and with no wheel to stand in
+        self._dates: dict[str, str] = {}  # of the pinned releases
         self._seen: set[tuple[str, str]] = set()
         self.left_out: dict[str, Correction] = {}
 
@@ -72,19 +73,28 @@ class WheelChoices:
         """The packages that may be later than the stack. Its author had those of the day the files were written."""
         request = self._request
         dates = dict.fromkeys(sorted(request.names - self._matrix.packages.keys() - {""}), request.listed_on)
-        return dates | {name: max(one.date, dates.get(name, "")) for name, one in self._wheels.items()}
+        released = self._dates | {name: one.date for name, one in self._wheels.items()}
+        return dates | {name: max(day, dates.get(name, "")) for name, day in released.items()}
 
     def replace_unavailable(self, pins: Mapping[str, str]) -> dict[str, str]:
         """The pins to use in place of the user's. Also leaves out the names that the index does not have."""
         names = (one.name for one in self._request.wanted if one.name not in self._matrix.packages)
         asked = self._select_unseen(dict.fromkeys(names, "") | dict(pins))
         offers = _find_offers(self._uv, {name: version and f"=={version}" for name, version in asked.items()})
-        self._replace_sources({name: offer for name, offer in offers.items() if name in pins})
+        self._dates |= {name: offers[name].date for name in offers.keys() & pins.keys()}
+        if any(one.is_system for one in self._request.corrections):
+            # The rest of a system's freeze has many old tools, and each one that has no wheel takes seconds to read.
+            for name in sorted(offers):
+                if not (offers[name].has_wheel or list_providers(name.replace("-", "_"))):
+                    self._leave_out_unused(name, "the file lists a whole system, this has no wheel")
+        self._replace_sources(
+            {name: offers[name] for name in offers.keys() & pins.keys() - self.left_out.keys()}
+        )
         for name in sorted(asked.keys() - offers.keys()):
             if self._is_own_package(name):
                 self._leave_out(name, "the repository has its own code of this name, and the index lacks it")
             elif name not in pins or not (self._take_nearest(name, pins[name]) or self._free(name)):
-                self._leave_out_unused(name)
+                self._leave_out_unused(name, "the index has no release for this target")
         kept = pins.keys() - self._freed - self.left_out.keys()
         return {name: self._wheels[name].version if name in self._wheels else pins[name] for name in kept}
 
@@ -137,17 +147,14 @@ class WheelChoices:
             normalise_name, map(os.path.basename, folders)
         )
 
-    def _leave_out_unused(self, name: str) -> None:
+    def _leave_out_unused(self, name: str, why: str) -> None:
         """Only code that is in sight can show that the job does without a package."""
         if code := self._request.job.code:
             imported = {
                 module for file in code.files.values() if file.reach != "unreached" for module in file.imports
             }
             if all(name not in (normalise_name(module), *list_providers(module)) for module in imported):
-                self._leave_out(
-                    name,
-                    "the index has no release for this target, and the training code has no import of that name",
-                )
+                self._leave_out(name, f"{why}, and the training code imports no module of that name")
 
     def _leave_out(self, name: str, why: str) -> bool:
         """What the command line asks for is never left out."""
