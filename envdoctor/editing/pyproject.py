@@ -74,7 +74,7 @@ def _edit_list(entries: Any, place: int, move: Move) -> None:
 def _edit_poetry_table(table: Any, name: str, move: Move) -> None:
     version = move.specifier.removeprefix("==")
     if move.after:
-        table[move.name] = version
+        table[move.name] = version or "*"
     elif isinstance(table[name], str):
         table[name] = _quote_like(table[name], version)
     else:

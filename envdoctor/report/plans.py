@@ -65,7 +65,7 @@ def format_moves(moves: Sequence[Move]) -> list[str]:
         change = (
             f"{move.old} -> {new}"
             if move.old not in ("", new) and (move.was_pinned or not move.after)
-            else f"add {move.specifier}"
+            else f"add {move.specifier}".strip()
         )
         rows.setdefault((move.name, change), []).append(move.location.path if move.location else "")
     has_files = len({path for paths in rows.values() for path in paths}) > 1

@@ -28,6 +28,7 @@ from envdoctor.resolve.repair_problem import RepairProblem, choose_jobs
 from envdoctor.rules.builds import find_torch_index_build
 from envdoctor.rules.context import build_stack_context
 from envdoctor.rules.engine import fill_job_defaults
+from envdoctor.rules.import_ranges import list_needed_ranges
 from envdoctor.rules.infer import infer_facts, is_cuda_library, platform_of
 
 TORCH_INDEX = "https://download.pytorch.org/whl"
@@ -200,6 +201,19 @@ class Fixer:
 
         pins = list_neighbour_pins(self._findings, self._facts, self._platform, self._matrix)
         return Repair({pin.name: pin for pin in pins})
+
+    def repair_imports(self) -> Repair:
+        """Lines for the packages that the code imports and the install lacks, or has in a release without the name."""
+        subjects = {
+            rule: [name for each in self._findings if each.rule == rule for name in each.subjects]
+            for rule in ("code-not-installed", "code-needs-release")
+        }
+        if not (self._facts.installs and any(subjects.values())):
+            return Repair()
+        ranges = [
+            one for one in list_needed_ranges(self._facts.code) if one.name in subjects["code-needs-release"]
+        ]
+        return Repair({one.name: one for one in (*map(Requirement, subjects["code-not-installed"]), *ranges)})
 
     def _assume_complete(self) -> Facts:
         """A repair chooses every package of the matrix, so one that it leaves out is absent."""

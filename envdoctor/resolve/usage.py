@@ -30,7 +30,9 @@ def combine_jobs(stacks: Sequence[Facts]) -> Facts:
     uses, patches, launches = (
         tuple(dict.fromkeys(chain(*parts))) for parts in zip(*(code[1:4] for code in codes), strict=True)
     )
-    return Facts(jobs=jobs, code=Code(dict(files), uses, patches, launches))
+    return Facts(
+        jobs=jobs, code=codes[0]._replace(files=dict(files), uses=uses, patches=patches, launches=launches)
+    )
 
 
 def compile_usage(candidates: CandidateSet, target: Facts) -> Iterator[Incompatibility]:

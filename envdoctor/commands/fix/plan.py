@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 Verdict = tuple[Facts, Report]  # a stack as it would be installed, and its findings
 _ROUNDS = 5
 _FEW_INSTALLS = 2
+_ABOUT_IMPORTS = ("code-not-installed", "code-needs-release")
 _ABOUT_THE_JOB = ("code-", "launch-option-")  # the rules whose findings an edit of the user's job can fix
 
 
@@ -171,6 +172,18 @@ class Planner:
         return Fixer(findings, installed, self._matrix, ignored)
 
     def _improve(self, number: int) -> None:
+        self._repair_versions(number)
+        installed, report = self._check(number, self._moves)
+        if installed.assumption or not any(each.rule in _ABOUT_IMPORTS for each in _list_problems(report)):
+            return
+        # A new line asks for the newest release, so it is judged only after its version has been repaired.
+        before, fixer = self._moves, self._make_fixer(number, report.findings, installed)
+        self._moves = self._try_repair(number, fixer.repair_imports()).moves
+        self._repair_versions(number)
+        if not self._compare(before, self._moves).is_better:
+            self._moves = before
+
+    def _repair_versions(self, number: int) -> None:
         installed, report = self._check(number, self._moves)
         # The warnings of a stack that may never be installed are not worth an edit.
         with_warnings = self._fixes_warnings and not installed.assumption
@@ -214,13 +227,17 @@ class Planner:
         for placed in place_moves(repair, current, installed, self._matrix) if repair.pins else ():
             placed = {key: self._continue(key, move) for key, move in placed.items()}
             moves = {**self._moves, **placed}
-            changed = [at for at, each in enumerate(self._stacks) if select_moves(each, placed)]
-            pairs = [(self._check(at, self._moves)[1], self._check(at, moves)[1]) for at in changed]
-            added = [finding for pair in pairs for finding in list_added(*pair)]
-            if (trial := _Trial(moves, added, _is_better(pairs, added))).is_better:
+            if (trial := self._compare(self._moves, moves)).is_better:
                 self._lost[self._make_state(number, moves)] = repair.lost
                 break
         return trial
+
+    def _compare(self, before: Moves, after: Moves) -> _Trial:
+        new = {key: move for key, move in after.items() if move != before.get(key)}
+        changed = [at for at, each in enumerate(self._stacks) if select_moves(each, new)]
+        pairs = [(self._check(at, before)[1], self._check(at, after)[1]) for at in changed]
+        added = [finding for pair in pairs for finding in list_added(*pair)]
+        return _Trial(after, added, _is_better(pairs, added))
 
     def _continue(self, key: MoveKey, move: Move) -> Move:
         """A second change to a line starts from what the user wrote."""

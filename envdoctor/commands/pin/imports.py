@@ -21,13 +21,16 @@ def _find_unprovided(request: PinRequest, installed: Collection[str]) -> dict[st
 
 
 def list_additions(request: PinRequest, installed: Collection[str]) -> list[Correction]:
-    """Only packages that the matrix knows are added, since anyone can upload one under a module's name."""
+    """Anyone can upload a package under a module's name, so the matrix or another file must know the name."""
+    elsewhere = request.job.code.requested if request.job.code else frozenset()
     added = {
         name: Correction(
-            None, Requirement(name), f"{place.path}:{place.line} imports {module}, and no file lists it"
+            None,
+            Requirement(name),
+            f"{place.path}:{place.line} imports {module}, and the requirements lack it",
         )
         for module, place in sorted(_find_unprovided(request, installed).items())
-        for name in list_providers(module)[:1]
+        for name in list_providers(module)[:1] or elsewhere & {normalise_name(module)}
     }
     return list(added.values())
 

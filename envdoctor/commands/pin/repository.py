@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 
 from envdoctor.errors import InputError
+from envdoctor.inputs.code.imports import add_import_facts
 from envdoctor.inputs.discovery.folders import folders_above
 from envdoctor.inputs.settings import ReadSettings
 from envdoctor.inputs.stacks import read_inputs, read_stacks
@@ -61,7 +62,8 @@ def read_job(files: Sequence[str], python: str | None) -> Facts:
         return Facts()
     if not os.path.isdir(path):
         stacks = [each for each in stacks if os.path.realpath(path) in _list_files(each)]
-    return combine_jobs(stacks)
+    job = combine_jobs(stacks)
+    return add_import_facts(job, job.code) if job.code else job
 
 
 def _list_files(stack: Facts) -> set[str]:

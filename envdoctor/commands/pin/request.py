@@ -30,6 +30,7 @@ from envdoctor.redaction import redact_url
 from envdoctor.resolve.candidates import is_foreign, pinned_version
 from envdoctor.resolve.preferences import shift_date
 from envdoctor.rules.builds import find_index_build
+from envdoctor.rules.import_ranges import list_needed_ranges
 from envdoctor.rules.infer import infer_hardware, platform_of
 from envdoctor.target import apply_target
 
@@ -70,7 +71,7 @@ def make_request(
     request = _add_requirements(request, [parse_requirement(text) for text in requirements], matrix)
     if not (request.wanted or request.existing or request.verbatim):
         raise InputError("it holds no requirements", files[0])
-    request = _apply_overrides(_drop_unreadable(request))
+    request = _add_code_ranges(_apply_overrides(_drop_unreadable(request)))
     return request._replace(
         existing={name: _guess_dependencies(p, request, matrix) for name, p in request.existing.items()}
     )
@@ -91,6 +92,13 @@ def _add_repository(
     if date >= shift_date(matrix.date, -_INACTIVE_DAYS):
         return request
     return request._replace(last_change=date, listed_on=date and read_last_commit_date(folder, *lists))
+
+
+def _add_code_ranges(request: PinRequest) -> PinRequest:
+    """A range that the user wrote must be met, so the code's range does not compete with it."""
+    limited = {one.name for one in (*request.wanted, *request.limits) if one.specifier}
+    needed = (one for one in list_needed_ranges(request.job.code) if one.name not in limited)
+    return request._replace(limits=(*request.limits, *needed))
 
 
 def _apply_overrides(request: PinRequest) -> PinRequest:

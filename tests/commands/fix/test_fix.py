@@ -203,3 +203,12 @@ def test_a_package_that_must_move_does_not_stop_where_grpo_still_fails(envdoctor
     write({"freeze.txt": "trl==0.15.1\nvllm==0.7.2\ntorch==2.5.1\ntransformers==5.27.1\n"})
     (plan,) = envdoctor("check", "freeze.txt", *TARGET, "--format=json").json["plans"]
     assert [move["new"] < "==4.52" for move in plan["moves"] if move["name"] == "transformers"] == [True]
+
+
+@pytest.mark.parametrize(
+    ("line", "fixed"), [("openai", "openai<1"), ("openai==1.3.0", "openai<1"), ("openai==0.28.1",) * 2]
+)
+def test_a_helper_package_gets_the_range_that_has_the_imported_name(envdoctor, line, fixed):
+    write({"requirements.txt": f"{line}\n{LINES}\n", "train.py": "from openai.error import Timeout\n"})
+    assert envdoctor("check", ".", *TARGET, "--fix").status == 0
+    assert Path("requirements.txt").read_text().split()[0] == fixed
