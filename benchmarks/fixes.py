@@ -5,6 +5,7 @@ Usage: python benchmarks/fixes.py CLONES RESULTS.json [METHOD...]
 CLONES holds a clone named OWNER+NAME of each repository in fixes.toml. Results that exist are not measured again.
 """
 
+import ast
 import json
 import os
 import re
@@ -12,22 +13,28 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from itertools import product
 from pathlib import Path
 
 import tomli
 from uv import find_uv_bin
 
-METHODS = ("plain", "dated", "fix", "pin")
+METHODS = ("plain", "dated", "pin", "fix")
 PYTHON = "3.11"
 SAMPLE = 15
-MIN_FREE_BYTES = 8 * 2**30
+MIN_FREE_BYTES = 7 * 2**30
 OFFLINE = {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "disabled", "DO_NOT_TRACK": "1", "CUDA_VISIBLE_DEVICES": ""}
+NEED_A_GPU = {"flash_attn", "flashinfer", "unsloth", "apex", "transformer_engine", "mamba_ssm", "torch_npu"}
 # Only the imports at the top level run, because many scripts parse arguments or load a model there too.
+# Some releases of triton ask for a GPU's driver when a kernel is defined, so they get a stand-in.
 IMPORT = """
-import ast, os, sys
+import ast, contextlib, os, sys, unittest.mock
+with contextlib.suppress(Exception):
+    from triton.runtime.driver import driver
+    driver.set_active(unittest.mock.MagicMock())
 path = sys.argv[1]
-sys.path[:0] = [os.path.dirname(os.path.abspath(path)), os.getcwd()]
-tree = ast.parse(open(path, encoding="utf-8").read())
+sys.path[:0], sys.argv = sys.argv[2:], [path]
+tree = ast.parse(open(path, encoding="utf-8-sig").read())
 last = max(n for n, node in enumerate(tree.body) if isinstance(node, (ast.Import, ast.ImportFrom)))
 tree.body = tree.body[: last + 1]
 package = os.path.dirname(path).replace("/", ".")
@@ -39,22 +46,57 @@ def run(*command, cwd, env=None):
     """The error's last lines, or an empty string."""
     try:
         done = subprocess.run(
-            command, cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=900
+            command, cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=1800
         )
     except subprocess.TimeoutExpired:
         return "timed out"
     return (done.stderr.strip()[-1500:] or done.stdout[-1500:] or "failed") if done.returncode else ""
 
 
+def list_import_folders(checkout, entry):
+    """The script's own folder, and those that its users may put on PYTHONPATH."""
+    above = [checkout / folder for folder in Path(entry).parents]
+    return list(dict.fromkeys([above[0], checkout, checkout / "src", *above]))
+
+
+def list_imported(checkout, entry):
+    """The modules that the script's top level imports, also through the repository's own files."""
+    folders, files, modules = list_import_folders(checkout, entry), [checkout / entry], set()
+    for file in files:
+        for node in ast.parse(file.read_bytes()).body:
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                level, base = getattr(node, "level", 0), getattr(node, "module", "") or ""
+                for parts in (f"{base}.{name.name}".strip(".").split(".") for name in node.names):
+                    modules.add(parts[0])
+                    for folder, length in product(
+                        [file.parents[level - 1]] if level else folders, range(len(parts))
+                    ):
+                        stem = folder.joinpath(*parts[: length + 1])
+                        own = (Path(f"{stem}.py"), stem / "__init__.py")
+                        files += [path for path in own if path.is_file() and path not in files]
+    return modules
+
+
+def find_obstacle(checkout, requirements, entry):
+    """Why a machine with no GPU, which reaches only the package index, cannot try this repository."""
+    text = re.sub(r"(?m)(^|\s)#.*", "", (checkout / requirements).read_text(errors="replace"))
+    if re.search(r"git\+|@ *https?:|\.whl|-url|--find-links|(?m:^-f )", text):
+        return "it needs a URL"
+    needed = sorted(list_imported(checkout, entry) & NEED_A_GPU)
+    return f"it imports {needed[0]}" if needed else ""
+
+
 def measure(clone, commit, requirements, entry, method, work):
     """The step that failed and its error, or "works"."""
     checkout, venv, uv = work / "checkout", work / "venv", find_uv_bin()
     subprocess.run(["git", "clone", "-q", "--shared", "--no-checkout", clone, checkout], check=True)
-    subprocess.run(["git", "checkout", "-q", commit], cwd=checkout, check=True)
+    run("git", "checkout", "-q", commit, cwd=checkout)  # a mirror may lack its largest files
+    if obstacle := find_obstacle(checkout, requirements, entry):
+        return "left out", obstacle
     (work / "excludes.txt").write_text("flash-attn\n")  # it cannot be built without a GPU's toolkit
     flags, envdoctor = ["--excludes", work / "excludes.txt"], [sys.executable, "-m", "envdoctor"]
     if method == "dated":
-        date = subprocess.check_output(["git", "log", "-1", "--format=%cI"], cwd=checkout, text=True)
+        date = subprocess.check_output(["git", "log", "-1", "--format=%cI", commit], cwd=checkout, text=True)
         flags.append(f"--exclude-newer={date.strip()}")
     elif method == "fix":
         run(*envdoctor, "check", ".", "--fix", "--python-version", PYTHON, cwd=checkout)
@@ -72,17 +114,13 @@ def measure(clone, commit, requirements, entry, method, work):
         return "install", error
     environment = {"PATH": f"{venv}/bin:/usr/bin:/bin", "HOME": str(work / "home"), **OFFLINE}
     environment["PYTHONPYCACHEPREFIX"] = str(work / "bytecode")
-    error = run(venv / "bin/python", "-c", IMPORT, entry, cwd=checkout, env=environment)
+    folders = list_import_folders(checkout, entry)
+    error = run(venv / "bin/python", "-c", IMPORT, entry, *folders, cwd=checkout, env=environment)
     return "import" if error else "works", error
 
 
-def is_candidate(results):
-    """Broken today, and not because its own files leave out a package that it imports."""
-    errors = [results[method][1] for method in ("plain", "dated") if method in results]
-    unlisted = any(
-        re.search(r"No module named '(?!pkg_resources|setuptools)\w+'$", error) for error in errors
-    )
-    return results["plain"][0] != "works" and not unlisted
+def is_broken(results):
+    return results["plain"][0] not in ("works", "left out")
 
 
 def main(clones, results_path, *methods):
@@ -91,11 +129,11 @@ def main(clones, results_path, *methods):
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
         for number, (name, (commit, requirements, entry)) in enumerate(repositories.items()):
-            if sum(map(is_candidate, (results[each] for each in list(repositories)[:number]))) == SAMPLE:
+            if sum(map(is_broken, (results[each] for each in list(repositories)[:number]))) == SAMPLE:
                 break
             own = results.setdefault(name, {})
-            for method in methods or METHODS:
-                if method in own or ("plain" in own and not is_candidate(own)):
+            for method in ("plain", *(methods or METHODS)):
+                if method in own or ("plain" in own and not is_broken(own)):
                     continue
                 if shutil.disk_usage(work).free < MIN_FREE_BYTES:
                     sys.exit("The disk is nearly full.")
@@ -104,8 +142,7 @@ def main(clones, results_path, *methods):
                 for made in ("checkout", "venv", "home"):
                     shutil.rmtree(work / made, ignore_errors=True)
                 Path(results_path).write_text(json.dumps(results, indent=1))
-            verdicts = " ".join(f"{method}={step}" for method, (step, _) in own.items())
-            print(name, verdicts, "" if is_candidate(own) else "(left out)", flush=True)
+            print(name, *(f"{method}={step}" for method, (step, _) in own.items()), flush=True)
 
 
 if __name__ == "__main__":
