@@ -17,6 +17,7 @@ from envdoctor.rules.code_markers import apply_markers
 from envdoctor.rules.context import Context, build_stack_context, collect_keys, expand_contexts
 from envdoctor.rules.declared import check_requirements, check_wheel_torch
 from envdoctor.rules.dedupe import merge_by_cause, merge_repeats, sort_findings
+from envdoctor.rules.import_ranges import check_import_ranges
 from envdoctor.rules.imports import check_imports
 from envdoctor.rules.infer import infer_facts
 from envdoctor.rules.severity import apply_rule, limit_to_use, to_finding
@@ -39,7 +40,7 @@ def evaluate(facts: Facts, matrix: Matrix) -> Report:
     if facts.code:
         from envdoctor.rules.code.check import check_code, list_unchecked_code
 
-        observations += check_imports(facts)
+        observations += (*check_imports(facts), *check_import_ranges(facts))
         launch_faults = check_code(facts, matrix, launch_faults)
         facts = facts._replace(unchecked=(*facts.unchecked, *list_unchecked_code(facts, matrix)))
     observations += (*launch_faults, *_check_model_fit(contexts, matrix))
