@@ -34,16 +34,21 @@ def limit_to_use(finding: Finding, contexts: Sequence[Context]) -> Finding:
     """Lowers a finding about the compiled files of a package that only some jobs use, or about a range alone."""
     usages, matrix = {context.usage for context in contexts}, contexts[0].matrix
     rule, part = matrix.rules[finding.rule], finding.subjects[:1]
-    if contexts[0].facts.is_documented and contexts[0].facts.jobs and rule.id in _RANGES_ALONE:
+    if contexts[0].facts.is_documented and rule.id in _RANGES_ALONE:
         return finding._replace(severity="note")
     if None in usages or rule.stage == "install" or rule.area in ("code", "launch"):
         return finding
-    if set(part).isdisjoint(matrix.section("parts")["optional_packages"]):
+    tables = matrix.section("parts")
+    importers = (tables["always_imported_by"].get(name) for name in part)
+    if set(part).isdisjoint(tables["optional_packages"]) or any(
+        contexts[0].in_range(*each) is not False for each in importers if each
+    ):
         return finding
     rule = rule._replace(part=part, stage="import", ceiling=finding.severity)
     limits = (usage.limit(rule) for usage in usages if usage)
     rule, needed_use = min(limits, key=lambda limit: SEVERITIES.index(limit[0].ceiling))
-    return finding._replace(severity=max_severity_of(rule), trigger=needed_use)
+    is_unlikely = needed_use and contexts[0].facts.is_documented
+    return finding._replace(severity="note" if is_unlikely else max_severity_of(rule), trigger=needed_use)
 
 
 def apply_rule(rule: Rule, context: Context, matrix: Matrix) -> Finding | None:
@@ -63,7 +68,7 @@ def apply_rule(rule: Rule, context: Context, matrix: Matrix) -> Finding | None:
         else "a development build on the faulty side of the change"
     )
     is_unlikely = rare is None or (common is None and (needed_use or _is_left_off(rule, context)))
-    if context.facts.is_documented and context.facts.jobs:
+    if context.facts.is_documented:
         is_unlikely = (
             is_unlikely or needed_use or rule.id in _RANGES_ALONE or _needs_unseen_setting(rule, context)
         )

@@ -1,7 +1,10 @@
 """Which jobs `check .` judges when the README shows how to train."""
 
+import json
+
 import pytest
 
+from envdoctor.cli.main import main
 from envdoctor.inputs.discovery.mentions import Mentions
 from envdoctor.inputs.stacks import read_stacks
 from tests.inputs.test_guides import block
@@ -85,3 +88,30 @@ def test_a_setting_that_the_readme_does_not_show_gives_a_note(check):  # noqa: F
     assert check(".")["deepspeed-zero3-torch210-nan"] == "warning"
     write({"README.md": readme + block("deepspeed train.py"), "train.py": "import deepspeed\nx.backward()"})
     assert check(".")["deepspeed-zero3-torch210-nan"] == "note"
+
+
+def test_the_steps_after_docker_run_are_on_top_of_the_image(check):  # noqa: F811
+    write({"README.md": block("docker run -it me/image", "pip install vllm==0.7.3")})
+    assert check(".")["vllm-old-with-transformers5"] == "warning"
+
+
+def test_a_wheel_for_windows_is_left_out():
+    write({"README.md": INSTALL + "On Windows with CUDA 12:" + block("pip install bitsandbytes==0.39.1")})
+    assert [len(stack.installs) for stack in read_stacks(["."])] == [1]
+
+
+def test_an_optional_step_that_breaks_the_environment_gives_one_warning(capsys):
+    pins = "pip install torch==2.1.2 transformers==4.37.2 deepspeed==0.12.2 numpy==1.26.4"
+    readme = "# App\n## Install" + block(pins, "python train.py") + "## Serving"
+    write({"README.md": readme + block("pip install numpy==2.0.0 transformers==5.1.0"), "train.py": GOOD})
+    main(["check", ".", "--format", "json"])
+    findings = json.loads(capsys.readouterr().out)["findings"]
+    optional = [each["severity"] for each in findings if "optional step" in each["trigger"]]
+    assert optional.count("warning") == 1 < len(optional)
+
+
+@pytest.mark.parametrize(("code", "severity"), [(GOOD, "warning"), (BAD, "note")])
+def test_a_job_that_cannot_start_does_not_meet_a_later_fault(check, code, severity):  # noqa: F811
+    readme = INSTALL.replace("2.6.0", "2.7.0") + block("torchrun --nproc_per_node 8 train.py")
+    write({"README.md": readme, "train.py": code})
+    assert check(".")["torch-270-nonblocking-hang"] == severity

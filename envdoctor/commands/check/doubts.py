@@ -10,6 +10,7 @@ from envdoctor.knowledge.loader import Matrix
 from envdoctor.model.facts import Fact, Facts
 from envdoctor.model.findings import SEVERITIES, Finding
 from envdoctor.model.keys import Key
+from envdoctor.model.script_keys import ScriptKey
 from envdoctor.resolve.predict import predict_install
 from envdoctor.rules.engine import evaluate
 
@@ -21,15 +22,40 @@ def lower_assumed(findings: Sequence[Finding], installed: Facts) -> list[Finding
 
     A hang or a wrong result with exact pins counts as one level higher, as nobody who uses them would see its cause.
     """
+    # One warning says that a step beside the README's training breaks the environment.
+    first = next((each for each in findings if each.effect == "crash"), None)
 
     def lower(finding: Finding) -> Finding:
-        is_silent = finding.effect != "crash" and _is_pinned(finding, installed)
-        severity = SEVERITIES[1 + installed.is_unused - is_silent] if finding.severity == "error" else "note"
+        level = 1 + installed.is_unused
+        if installed.is_documented and all(ScriptKey.COMMAND not in job.values for job in installed.jobs):
+            level = level if finding is first else 2
+        elif finding.effect != "crash" and _is_pinned(finding, installed):
+            level -= 1
+        severity = SEVERITIES[level] if finding.severity == "error" else "note"
         if severity == finding.severity or finding.subjects == ("launch",):
             return finding
         return _add_condition(finding, installed.assumption)._replace(severity=severity)
 
     return list(map(lower, findings) if installed.assumption else findings)
+
+
+def lower_unreached(findings: Sequence[Finding], matrix: Matrix) -> list[Finding]:
+    """A job that cannot start never meets a fault that may come as it runs. Its fix often changes the versions too."""
+
+    def is_at_start(finding: Finding) -> bool:
+        rule = matrix.rules[finding.rule]
+        return rule.stage != "run" or rule.area == "code" or finding.subjects == ("launch",)
+
+    if not any(
+        each.severity == "error" and each.effect == "crash" and is_at_start(each) for each in findings
+    ):
+        return list(findings)
+    return [
+        _add_condition(each, "a job that gets past the errors")._replace(severity="note")
+        if each.severity == "warning" and not is_at_start(each)
+        else each
+        for each in findings
+    ]
 
 
 def lower_python_guesses(

@@ -79,6 +79,8 @@ class _Rater:
         self._copies = copies  # the folders that hold a copy of a framework, with its examples
         self._root, self._manual, self._documents, self._changed = root, manual, documents, changed
         self._has_install, self._has_training = manual.has_install, manual.trains_in()
+        has_jobs = any(each.launch.jobs for each in documents.values())
+        self._shows_jobs = self._has_training or (self._has_install and has_jobs)
         guides = [each for name, each in documents.items() if each.kind == "guide" and name in manual.named]
         self._has_steps = any(each.stacks for each in guides if os.path.dirname(each.path) in (root, ""))
         self._used = {path for each in guides for path in each.uses}
@@ -97,10 +99,7 @@ class _Rater:
             if document.is_affected(self._changed) or (document.is_empty and not document.launch.code):
                 yield document
             elif rated := self._rate(name, document):
-                stacks = (
-                    each._replace(is_documented=self._has_install or self._has_training)
-                    for each in rated.stacks
-                )
+                stacks = (each._replace(is_documented=self._shows_jobs) for each in rated.stacks)
                 yield rated._replace(stacks=tuple(stacks))
             elif document.kind != "python" and os.path.realpath(document.path) not in self._recipes:
                 skipped.append(document.path)
@@ -145,7 +144,8 @@ class _Rater:
         if document.kind == "lock" and re.search(r"\b(uv (sync|run)|poetry )", manual.text):
             return self._serves(name) or os.path.dirname(name) in manual.text
         if name in manual.named:
-            return document.kind != "notebook" or not self._has_training
+            is_for_training = not self._has_training or document.kind not in _PACKAGE_FILES
+            return is_for_training or os.path.realpath(document.path) in self._used or self._trains_on(name)
         # With no install steps, the reader takes the list of packages that is next to the training code.
         return not self._has_install and document.kind in _PACKAGE_FILES and self._serves(name)
 
@@ -154,6 +154,11 @@ class _Rater:
         pages = [name for name in self._manual.named if is_readme(name) and os.path.dirname(name) == folder]
         has_steps = any(self._documents[name].stacks for name in pages if name in self._documents)
         return bool(pages) and not has_steps and self._manual.trains_in(folder)
+
+    def _trains_on(self, name: str) -> bool:
+        *_, folder = list_script_folders(os.path.join(self._root, name))
+        inside = os.path.relpath(folder, self._root)
+        return inside.startswith(".") or self._manual.trains_in(inside)
 
     def _serves(self, name: str) -> bool:
         *_, folder = list_script_folders(os.path.join(self._root, name))

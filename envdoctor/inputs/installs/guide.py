@@ -15,13 +15,13 @@ from envdoctor.inputs.installs.markdown import Snippet, find_installs, find_laun
 from envdoctor.inputs.installs.scenarios import Step
 from envdoctor.inputs.installs.script import ScriptFacts
 from envdoctor.inputs.launch.script import JobFinder
-from envdoctor.inputs.requirements import RequirementsReader
+from envdoctor.inputs.requirements import RequirementsReader, make_unreadable_install
 from envdoctor.inputs.shell.files import ScriptFiles
 from envdoctor.inputs.shell.state import SOME_TEXT, Word
 from envdoctor.inputs.shell.walk import ScriptWalker, ShellCall
 from envdoctor.inputs.text import reread_text
 from envdoctor.knowledge.frameworks import load_packages
-from envdoctor.model.facts import Facts, Unchecked
+from envdoctor.model.facts import Facts, Location, Unchecked
 
 _PLACEHOLDER = r"<[A-Za-z][\w ./-]*>|(?<!\$)\{[\w -]+\}|(?<=[ =])\[[A-Za-z][\w ./-]*\]"
 _MODULE = re.compile(r"\w+(\.\w+)+(?<!\.py)")
@@ -86,6 +86,7 @@ def _run(snippets: list[Snippet], files: ScriptFiles, add: Callable[[ShellCall],
             section, files.cwd, assignments = snippet.section, ".", []
         code = re.sub(_PLACEHOLDER, SOME_TEXT, re.sub(r"\n\s*>", "\n", snippet.text).partition(" #")[0])
         code = re.sub(r"(?<!\S)\.\.\.(?!\S)|\\\s*$", '"$@"', code)  # more options follow
+        code = re.sub("^docker run", "docker pull", code)  # Only the use of an image matters.
         # Users type these into bash or zsh, and add the quotes that the author left out.
         code = re.sub(r"(?<= )([\w.\[\],-]+[<>]=[\w.,<>=!*]+)(?!\S)", r"'\1'", code)
         if re.fullmatch(r"(export +)?\w+=\S*\s*", code):
@@ -103,9 +104,11 @@ def _list_sequences(placed: list[_Placed]) -> Iterator[tuple[list[Step], int, st
     """The steps that every reader runs; then those with each optional part. Each has its line and assumption."""
     parts: dict[tuple[int, int], list[_Placed]] = {}
     first = next((snippet for snippet, _ in placed if snippet.is_install_section), placed[0][0])
+    # The steps of the first section about training are part of the install.
+    later = (each for each, _ in placed if each.task == "training" and each.section > first.section)
+    training = next((each.section for each in later), None)
     for snippet, step in placed:
-        # The steps in a section about training are part of the install, unless they repeat it in another way.
-        is_main = snippet.task == "training" and not snippet.option and snippet.line > first.line
+        is_main = snippet.section == training and not snippet.option
         parts.setdefault((first.section if is_main else snippet.section, snippet.option), []).append(
             (snippet, step)
         )
@@ -129,6 +132,15 @@ def _list_names(placed: list[_Placed]) -> set[str]:
 
 class _GuideTracker(InstallTracker):
     """Guides often leave out `activate`, and use one name for several environments."""
+
+    def add(self, call: ShellCall) -> None:
+        if call.words[0].name == "docker":
+            if not self.steps and not self.makes_venv:  # The steps that follow run in this image.
+                self._add(
+                    make_unreadable_install("the image's packages", Location(call.path, call.line)), call
+                )
+        else:
+            super().add(call)
 
     def _create(self, venv: str) -> None:
         self._venv = venv or "environment"

@@ -16,6 +16,7 @@ _COMMAND = re.compile(
     r"|\S*python[\d.]* +(?:-m +(?:pip|venv|uv)|setup\.py)"
     r"|uv (?:pip|venv|sync|add|python)|(?:conda|mamba|micromamba) (?:create|env|install|activate)|virtualenv|git clone"
     r"|poetry (?:install|sync)|cd|export|(?:source|\.) +\S*activate|sed -i"
+    r"|docker (?:pull|run)"
     r"|(?:(?:bash|sh|source) +)?\S*(?:install|setup|env)[^/\s]*\.sh)(?!\S)|[A-Z_]+=\S*$"
 )
 _LAUNCH = re.compile(
@@ -39,6 +40,7 @@ _TRAINING = r"(?i)train|fine-?_?tun|(?<![a-z])(sft|dpo|ppo|grpo|rl|rlhf)(?![a-z]
 _SIDE_TASK = (
     r"(?i)(?<![a-z])(eval|infer|demo|deploy|benchmark|faq|troubleshoot|contribut|gradio|web_?ui|retriever"
     r"|(tests?|testing|serv(e|er|ing)|issues?|legacy|archived?)(?![a-z]))|推理|评测|评估|部署|常见问题"
+    r"|^\W*(latest |recent |what.s )?(news?|updates?|change ?log|to-?dos?|新闻|更新日志)\W*$"
 )
 _OTHER_SYSTEM = r"(?i)\b(mac ?(os)?|windows|apple silicon|cpu[- ]only|for cpu)\b"
 
@@ -166,7 +168,8 @@ class _Outline:
         titles = [(text, number) for _, text, number in self._titles]
         for text, _ in (*titles, lead, *remarks):
             is_other = re.search(_OTHER_SYSTEM, text) or names_other_accelerator(text)
-            if is_other and not re.search(r"(?i)linux|nvidia|cuda|\bnot\b", text):
+            is_ours = r"(?i)linux|\bnot\b" + ("" if "Windows" in text else "|nvidia|cuda")
+            if is_other and not re.search(is_ours, text):
                 return
         options = [number for text, number in titles[1:] if re.search(_OPTIONAL_TITLE, text)]
         options += [number for text, number in (*titles[1:], lead) if re.search(_OPTIONAL, text)]
