@@ -105,7 +105,11 @@ def check_stacks(
     cases = list(_list_cases(stacks, config, matrix))
     verdicts = [judge_stack(facts, matrix, config) for _, facts in cases]
     reports, plans = _add_plans([facts for _, facts in cases], verdicts, matrix, config)
-    for (names, _), report in zip(cases, reports, strict=True):
+    for (names, facts), report in zip(cases, reports, strict=True):
+        if facts.is_documented and report.fails():
+            from envdoctor.commands.check.doubts import lower_unreached
+
+            report = report._replace(findings=tuple(lower_unreached(report.findings, matrix)))
         labels = tuple(names) if len(cases) > 1 else ()
         for finding in merge_crashes(report.findings, matrix):
             # A mistake in a script is the same whichever stack it runs on.
