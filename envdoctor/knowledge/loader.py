@@ -5,20 +5,18 @@ from __future__ import annotations
 import functools
 import json
 import os
-import pickle
-import zlib
 from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
 from envdoctor.knowledge.catalog import Catalog
 from envdoctor.knowledge.hardware import Hardware
 from envdoctor.knowledge.masks import Releases
+from envdoctor.knowledge.packed import read_section
 from envdoctor.knowledge.rule import Rule
 from envdoctor.knowledge.rule_table import RulesById, RuleTable
 from envdoctor.knowledge.versions import satisfies
 from envdoctor.model.facts import NCCL_WHEELS
 
-SECTIONS_FILE, CONTENTS_FILE = "sections.bin", "contents.pickle"
 _HERE = os.path.dirname(__file__)
 _COMPILED = os.path.join(_HERE, "compiled")
 _SOURCE = os.path.join(os.path.dirname(os.path.dirname(_HERE)), "matrix")
@@ -117,19 +115,6 @@ class Matrix:
         ]
 
 
-@functools.cache
-def _locate_sections() -> dict[str, tuple[int, int]]:
-    with open(os.path.join(_COMPILED, CONTENTS_FILE), "rb") as file:
-        return dict(pickle.load(file))
-
-
-def _read_shipped_section(name: str) -> Any:
-    offset, size = _locate_sections()[name]
-    with open(os.path.join(_COMPILED, SECTIONS_FILE), "rb", buffering=0) as file:
-        file.seek(offset)
-        return pickle.loads(zlib.decompress(file.read(size)))
-
-
 def _source_stamp(group: str) -> object:
     from envdoctor.cache import tree_stamp
 
@@ -166,6 +151,5 @@ def find_checkout_folder() -> str | None:
 @functools.cache
 def load_matrix() -> Matrix:
     """The wheel's matrix or, in a checkout, the matrix folder as it stands."""
-    return Matrix(
-        functools.cache(_read_checkout_section if find_checkout_folder() else _read_shipped_section)
-    )
+    read = _read_checkout_section if find_checkout_folder() else functools.partial(read_section, _COMPILED)
+    return Matrix(functools.cache(read))

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 import json
-import pickle
-import zlib
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -20,8 +18,8 @@ from envdoctor.knowledge.compile.catalog import compile_catalog, compile_full_ca
 from envdoctor.knowledge.compile.extras import compile_supported_ranges
 from envdoctor.knowledge.expressions import MaskOf, PackageTest, list_tests, parse_package_test
 from envdoctor.knowledge.framework_files import compile_frameworks
-from envdoctor.knowledge.loader import CONTENTS_FILE, SECTIONS_FILE
 from envdoctor.knowledge.models import compile_models
+from envdoctor.knowledge.packed import write_sections
 from envdoctor.knowledge.release_files import read_releases
 from envdoctor.knowledge.rule import CONDITION_FIELDS, Rule
 from envdoctor.knowledge.rule_files import compile_fields, list_rule_files, read_rules
@@ -29,7 +27,6 @@ from envdoctor.knowledge.rule_table import store_rules
 from envdoctor.model.facts import NCCL_WHEELS
 
 Sections = dict[str, Any]
-_PICKLE_PROTOCOL = 5  # every supported Python reads it
 
 
 def _toml(path: Path) -> dict[str, Any]:
@@ -210,12 +207,5 @@ def compile_group(source: Path, group: str) -> dict[str, str]:
 
 
 def write_compiled(source: Path, target: Path) -> None:
-    """One file of compressed sections, and one with the offset and size of each."""
-    packed, contents = bytearray(), {}
-    for group in GROUPS:
-        for name, text in compile_group(source, group).items():
-            data = zlib.compress(pickle.dumps(json.loads(text), _PICKLE_PROTOCOL), 9)
-            contents[name] = len(packed), len(data)
-            packed += data
-    (target / SECTIONS_FILE).write_bytes(packed)
-    (target / CONTENTS_FILE).write_bytes(pickle.dumps(contents, _PICKLE_PROTOCOL))
+    texts = (pair for group in GROUPS for pair in compile_group(source, group).items())
+    write_sections(str(target), ((name, json.loads(text)) for name, text in texts))
