@@ -144,7 +144,7 @@ class CodeFile(NamedTuple):
     words: frozenset[str] = frozenset()  # those of the words that rules ask about that its text has
     reaches: frozenset[str] = frozenset()  # for an entry point: the files that it may import, and itself
     # For an entry point: what it imports from packages whenever it starts, each with one place. These are top-level
-    # modules and, for packages outside the API index, dotted names.
+    # modules, submodules and, for packages outside the API index, dotted names.
     required: tuple[tuple[str, Location], ...] = ()
 
 

@@ -73,6 +73,14 @@ class Repair(NamedTuple):
     lost: Sequence[Finding] = ()  # features of the present stack that no repair keeps
 
 
+def list_absent_helpers(finding: Finding, matrix: Matrix) -> Sequence[str]:
+    """The packages whose absence is the fault, apart from those that the solver adds itself."""
+    if finding.rule == "code-not-installed":
+        return finding.subjects
+    missing = list_missing_packages(matrix.rules[finding.rule]) if finding.severity != "note" else []
+    return [name for name in missing if name in finding.subjects and name not in matrix.packages]
+
+
 class Fixer:
     """Finds version changes for the findings of one stack."""
 
@@ -204,16 +212,14 @@ class Fixer:
 
     def repair_imports(self) -> Repair:
         """Lines for the packages that the code imports and the install lacks, or has in a release without the name."""
-        subjects = {
-            rule: [name for each in self._findings if each.rule == rule for name in each.subjects]
-            for rule in ("code-not-installed", "code-needs-release")
+        absent = [name for each in self._findings for name in list_absent_helpers(each, self._matrix)]
+        outdated = {
+            name for each in self._findings if each.rule == "code-needs-release" for name in each.subjects
         }
-        if not (self._facts.installs and any(subjects.values())):
+        if not (self._facts.installs and (absent or outdated)):
             return Repair()
-        ranges = [
-            one for one in list_needed_ranges(self._facts.code) if one.name in subjects["code-needs-release"]
-        ]
-        return Repair({one.name: one for one in (*map(Requirement, subjects["code-not-installed"]), *ranges)})
+        ranges = [one for one in list_needed_ranges(self._facts.code) if one.name in outdated]
+        return Repair({one.name: one for one in (*map(Requirement, absent), *ranges)})
 
     def _assume_complete(self) -> Facts:
         """A repair chooses every package of the matrix, so one that it leaves out is absent."""

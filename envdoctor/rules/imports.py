@@ -69,7 +69,7 @@ def _list_missing(required: tuple[tuple[str, Location], ...], facts: Facts) -> d
     replaced = {patch.target.dotted for patch in facts.code.patches}  # by an entry in sys.modules
     missing = {}
     for module, place in required:
-        providers = list_providers(module) if module not in replaced and "." not in module else ()
+        providers = list_providers(module) if module not in replaced else ()
         if (
             not providers
             or providers[0] in _PACKAGING

@@ -22,7 +22,7 @@ from envdoctor.inputs.kinds import classify_name
 from envdoctor.knowledge.loader import Matrix
 from envdoctor.model.facts import Facts, Location
 from envdoctor.model.findings import Finding, FixPlan, Move, Report
-from envdoctor.resolve.repair import TORCH_INDEX, Fixer, Repair
+from envdoctor.resolve.repair import TORCH_INDEX, Fixer, Repair, list_absent_helpers
 from envdoctor.resolve.usage import combine_jobs
 
 if TYPE_CHECKING:
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
 Verdict = tuple[Facts, Report]  # a stack as it would be installed, and its findings
 _ROUNDS = 5
 _FEW_INSTALLS = 2
-_ABOUT_IMPORTS = ("code-not-installed", "code-needs-release")
 _ABOUT_THE_JOB = ("code-", "launch-option-")  # the rules whose findings an edit of the user's job can fix
 
 
@@ -174,7 +173,10 @@ class Planner:
     def _improve(self, number: int) -> None:
         self._repair_versions(number)
         installed, report = self._check(number, self._moves)
-        if installed.assumption or not any(each.rule in _ABOUT_IMPORTS for each in _list_problems(report)):
+        if installed.assumption or not any(
+            each.rule == "code-needs-release" or list_absent_helpers(each, self._matrix)
+            for each in _list_problems(report)
+        ):
             return
         # A new line asks for the newest release, so it is judged only after its version has been repaired.
         before, fixer = self._moves, self._make_fixer(number, report.findings, installed)

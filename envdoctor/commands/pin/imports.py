@@ -16,7 +16,8 @@ def _find_unprovided(request: PinRequest, installed: Collection[str]) -> dict[st
     return {
         module: place
         for module, place in reversed([pair for file in files for pair in file.required])
-        if "." not in module and present.isdisjoint([normalise_name(module), *list_providers(module)])
+        if ("." not in module or list_providers(module))
+        and present.isdisjoint([normalise_name(module), *list_providers(module)])
     }
 
 

@@ -89,7 +89,7 @@ class CodeCollector:
                 before = file.text[: line.offset]
                 if not (before.count('"""') % 2 or before.count("'''") % 2):
                     names = (root, line.module, f"{line.module}.{line.name}".rstrip("."))
-                    for name in names[: 1 if root in list_indexed_packages() else None]:
+                    for name in names[: 2 if root in list_indexed_packages() else None]:
                         found.setdefault(name, Location(file.path, before.count("\n") + 1, f"import {name}"))
         return found
 
