@@ -27,9 +27,14 @@ _SYMPTOM = re.compile(
     r"|stale|nan|diverg\w+|desync\w*|double.count\w*|twice|off.by.one)\b",
     re.IGNORECASE,
 )
+# These are common in comments that explain ordinary code, so only commit subjects are searched for them.
+_SUBJECT_SYMPTOM = re.compile(
+    r"\b(mismatch\w*|misalign\w*|leak\w*|timeout|ignored|precision)\b", re.IGNORECASE
+)
 _TRAINING_FIX = re.compile(
-    r"fix.*\b(loss|grad\w*|advantages?|rewards?|logp\w*|log_prob\w*|kl|labels?|mask\w*|position\w*|scal\w+|normali\w+"
-    r"|sync\w*|seed|resum\w+|packing|eos)\b",
+    r"(fix|correct).*(\b|_)(loss|grad\w*|advantages?|rewards?|logp\w*|log_prob\w*|kl|labels?|mask\w*|position\w*"
+    r"|scal\w+|normali\w+|sync\w*|seed|resum\w+|packing|eos|padding.free|shuffle|entropy|temperature|sampler|lr"
+    r"|truncat\w+|sequence.parallel)(\b|_)",
     re.IGNORECASE,
 )
 _NOT_PRODUCT = re.compile(
@@ -84,7 +89,8 @@ def find_in_history(clone: Path, repository: str, old: str, new: str) -> Iterato
         print(f"{repository} has no tag for {old} or {new}; only the wheels were compared", file=sys.stderr)
     for line in log.stdout.splitlines():
         commit, _, subject = line.partition(" ")
-        if (_SYMPTOM.search(subject) or _TRAINING_FIX.search(subject)) and not _NOT_PRODUCT.search(subject):
+        is_fix = any(words.search(subject) for words in (_SYMPTOM, _SUBJECT_SYMPTOM, _TRAINING_FIX))
+        if is_fix and not _NOT_PRODUCT.search(subject):
             yield Candidate(f"{repository}/commit/{commit}", subject)
 
 
