@@ -83,3 +83,20 @@ def make_trl_trainer(method, rows, tokenizer=None, model=None, extra=None, **set
 
 def first_batch(trainer):
     return next(iter(trainer.get_train_dataloader()))
+
+
+def make_grpo_trainer(rewards=(0.0, 1.0), prompts=("a",), model=None, **settings):
+    """One group of two completions for each prompt, which get these rewards."""
+    sizes = {"num_generations": 2, "per_device_train_batch_size": 2, "max_completion_length": 4}
+    extra = {"reward_funcs": lambda completions, **_: list(rewards) * (len(completions) // 2)}
+    rows = [{"prompt": prompt} for prompt in prompts]
+    return make_trl_trainer("GRPO", rows, model=model, extra=extra, **sizes | settings)
+
+
+def make_qwen35():
+    from transformers import Qwen3_5Config, Qwen3_5ForConditionalGeneration
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16}
+    text = {"vocab_size": 16, "num_hidden_layers": 1, "layer_types": ["full_attention"], **sizes}
+    vision = {"depth": 1, "num_heads": 2, "out_hidden_size": 16, **sizes}
+    return Qwen3_5ForConditionalGeneration(Qwen3_5Config(text_config=text, vision_config=vision))
