@@ -11,6 +11,12 @@ from envdoctor.rules.builds import infer_build
 from tests.tiny import release, request, tiny_matrix
 
 
+@pytest.fixture(autouse=True)
+def outside_a_repository(monkeypatch, tmp_path):
+    """`pin` reads the code of the repository that it runs in."""
+    monkeypatch.chdir(tmp_path)
+
+
 def pins(*requirements, gpu="H100", python_version="3.11", **flags):
     return pin(*requirements, offline=True, gpu=gpu, python_version=python_version, **flags)
 
