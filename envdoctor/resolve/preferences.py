@@ -239,7 +239,8 @@ class _Strategy:
         """The day when the first requested main package was superseded, but after each one's oldest choice."""
         ends, starts = [self._preferences.last_change or self._today], []
         for name in self._preferences.requested:
-            choices = self._preferences.current.get(name) or search.domains.get(name, NO_CHOICE) & ~ABSENT
+            had = None if self._preferences.forward else self._preferences.current.get(name)
+            choices = had or search.domains.get(name, NO_CHOICE) & ~ABSENT
             if choices and name in self._stack:
                 starts.append(shift_date(self._candidates.date(name, min(split(choices))), _SETTLING_DAYS))
                 if name in self._main_packages:

@@ -183,8 +183,8 @@ class Locker:
     def _make_flags(self, cutoff: str | None, undated: set[str]) -> list[str]:
         """The project's own exclude-newer holds for every package, also for those that we do not date."""
         own = dict(self._request.settings.exclude_newer)
-        later = self._choices.list_dates().items() if cutoff else ()
-        days = {name: min(day, own.get("", day)) for name, day in later if day > (cutoff or "")}
+        others = self._choices.list_dates(cutoff).items() if cutoff else ()
+        days = {name: min(day, own.get("", day)) for name, day in others}
         days |= {**dict.fromkeys(sorted(undated) if cutoff else (), own.get("", "")), **own}
         days[""] = min(filter(None, (cutoff, own.get(""))), default="")
         ends = {name: f"{shift_date(day, 1)}T00:00:00Z" if day else "false" for name, day in days.items()}

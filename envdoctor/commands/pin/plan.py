@@ -170,6 +170,7 @@ class _Attempt:
         request, candidates = self._request, self._candidates
         current = {} if request.upgrade else current
         is_open = request.upgrade or any(map(follows_branch, candidates.fixed.values()))
+        dates = (request.last_change, request.settings.cutoff_of(""), *self._list_foreign_dates())
         preferences = Preferences(
             self._requested,
             goals=[
@@ -194,7 +195,7 @@ class _Attempt:
             warnings=[*candidates.displacing, *problem.select_faults("warning")],
             notes=problem.select_faults("note"),
             newest=is_open,
-            last_change=min(filter(None, (request.last_change, request.settings.cutoff_of(""))), default=""),
+            last_change=min(filter(None, dates), default=""),
         )
         before = dict.fromkeys(catalogs, ABSENT) | current
         broken = list_broken([*self._requests, *problem.hard], before) if current else []
@@ -204,6 +205,17 @@ class _Attempt:
             problem.hard += outdated
             solution = problem.solve(self._requests, preferences, culprits)
         return solution
+
+    def _list_foreign_dates(self) -> Iterator[str]:
+        """A main package that is older than the matrix sets the stack's date too, though no rule knows it."""
+        for name, package in self._candidates.fixed.items():
+            catalog = self._matrix.catalog(name) if name in self._matrix.policy["main_packages"] else None
+            if (
+                catalog
+                and package.version
+                and versions.numbers(package.version) < versions.numbers(catalog.versions[0])
+            ):
+                yield catalog.dates[0]
 
     def _rule_out_outdated(self, chosen: Terms) -> Iterator[Incompatibility]:
         """A framework's early releases declare so little that they fit anything, but they are no answer."""

@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from envdoctor.commands.pin.corrections import correct_lines
 from envdoctor.commands.pin.flash_attn import RELEASES
 from envdoctor.commands.pin.lines import BUILD_STEPS, OUR_COMMENT, list_file_options
 from envdoctor.commands.pin.machine import select_build_facts
 from envdoctor.commands.pin.repository import find_folder, find_root, read_job, read_stack
-from envdoctor.commands.pin.types import PinRequest
+from envdoctor.commands.pin.types import Correction, PinRequest
 from envdoctor.editing.requirements import RequirementsLine, read_statements
 from envdoctor.errors import InputError
 from envdoctor.git import read_last_commit_date
@@ -311,6 +311,32 @@ def is_recorded(one: Requirement, request: PinRequest) -> bool:
     """Whether its file records versions, which a repair may change. So does a project that nobody maintains."""
     needs = ".in" if request.last_change else _SOURCE_FILE_SUFFIXES
     return one.origin is not None and not one.origin.path.endswith(needs)
+
+
+def list_relaxed_requests(request: PinRequest, matrix: Matrix) -> Iterator[PinRequest]:
+    """For a request with no solution: the same without one package's versions, and then without all that may go.
+
+    These are a file's pins that the matrix cannot judge and, if nobody maintains the code, its ranges.
+    """
+    lines = [
+        one
+        for one in request.wanted
+        if one.specifier and is_recorded(one, request) and (request.last_change or pinned_version(one))
+    ]
+    names = sorted(
+        {one.name for one in lines} & matrix.packages.keys(), key=lambda name: (-matrix.depth(name), name)
+    )
+    for group in [*([name] for name in names), *[{one.name for one in lines}] * (len(lines) > 1)]:
+        opened = {one: one._replace(specifier="") for one in lines if one.name in group}
+        why = "no working stack meets this line together with the others"
+        yield request._replace(
+            wanted=tuple(opened.get(one, one) for one in request.wanted),
+            existing={
+                **{one.name: Package(one.name, pinned_version(one)) for one in opened if pinned_version(one)},
+                **request.existing,
+            },
+            corrections=(*request.corrections, *(Correction(old, new, why) for old, new in opened.items())),
+        )
 
 
 def _count_versions(lines: Sequence[Requirement]) -> Counter[str]:

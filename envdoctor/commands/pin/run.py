@@ -10,7 +10,7 @@ from envdoctor.commands.pin.flash_attn import find_prebuilt_wheels
 from envdoctor.commands.pin.imports import list_additions, list_unknown_imports
 from envdoctor.commands.pin.lines import format_requirement
 from envdoctor.commands.pin.plan import Plan, find_requested_build, make_plan
-from envdoctor.commands.pin.request import follows_branch
+from envdoctor.commands.pin.request import follows_branch, list_relaxed_requests
 from envdoctor.commands.pin.types import PinRequest, Pins
 from envdoctor.errors import NoSolutionError
 from envdoctor.knowledge.loader import Matrix
@@ -36,7 +36,8 @@ def resolve_pins(request: PinRequest, matrix: Matrix, *, offline: bool = False) 
 
 def _pin_with_imports(request: PinRequest, matrix: Matrix) -> Pins:
     """Only the finished set shows which imports nothing provides, so it is made again with those."""
-    pins = _lock(request, matrix)
+    pins = _lock_or_relax(request, matrix)
+    request = pins.request
     for _ in range(_ROUNDS):
         if not (additions := list_additions(request, pins.versions)):
             break
@@ -56,6 +57,16 @@ def _pin_with_imports(request: PinRequest, matrix: Matrix) -> Pins:
         )
         return pins._replace(cautions=(*pins.cautions, text))
     return pins
+
+
+def _lock_or_relax(request: PinRequest, matrix: Matrix) -> Pins:
+    try:
+        return _lock(request, matrix)
+    except NoSolutionError:
+        for relaxed in list_relaxed_requests(request, matrix):
+            with contextlib.suppress(NoSolutionError):
+                return _lock(relaxed, matrix)
+        raise
 
 
 def _defer_projects(pins: Pins) -> Pins:
@@ -166,7 +177,8 @@ def _lock(request: PinRequest, matrix: Matrix) -> Pins:
         if not (moved or missing):
             if errors:
                 break
-            request = request._replace(corrections=request.corrections + locked.left_out)
+            corrections = dict.fromkeys(request.corrections + locked.left_out)
+            request = request._replace(corrections=tuple(corrections))
             pins = _finish(request, plan, _leave_open(request, locked.versions, matrix), report, matrix)
             late = tuple(
                 f"{name} {locked.versions[name]} is later than the packages that need it. Check what it holds."

@@ -69,12 +69,14 @@ class WheelChoices:
     def flags(self) -> list[str]:
         return [f"--only-binary={name}" for name in sorted(self._wheels)]
 
-    def list_dates(self) -> dict[str, str]:
-        """The packages that may be later than the stack. Its author had those of the day the files were written."""
+    def list_dates(self, cutoff: str) -> dict[str, str]:
+        """The packages whose date is not the stack's. The code's author had those that the files name at the time."""
         request = self._request
-        dates = dict.fromkeys(sorted(request.names - self._matrix.packages.keys() - {""}), request.listed_on)
+        then = min(max(request.listed_on, cutoff), request.last_change or cutoff)
+        dates = dict.fromkeys(sorted(request.names - self._matrix.packages.keys() - {""}), then)
         released = self._dates | {name: one.date for name, one in self._wheels.items()}
-        return dates | {name: max(day, dates.get(name, "")) for name, day in released.items()}
+        dates |= {name: max(day, dates.get(name, cutoff)) for name, day in released.items()}
+        return {name: day for name, day in dates.items() if day != cutoff}
 
     def replace_unavailable(self, pins: Mapping[str, str]) -> dict[str, str]:
         """The pins to use in place of the user's. Also leaves out the names that the index does not have."""

@@ -146,3 +146,12 @@ def test_a_line_becomes_the_release_that_it_meant_when_the_code_last_changed(
     commit({"README.md": "Our paper was accepted.\n"}, "2026-12-01")
     request = make_request([], ["requirements.txt"], tiny.TARGET, Facts(), load_matrix())
     assert (request.last_change, request.existing[name].version) == ("2024-01-10", version)
+
+
+def test_an_old_repository_s_range_gives_way_only_if_nothing_meets_it(pin, monkeypatch):
+    commit({"train.py": "import os\n"}, "2025-03-01")
+    assert pin("engine>=1.2,<2\nsmall<1.1\ntrainer<2").status == 1
+    monkeypatch.setattr("envdoctor.commands.pin.request._INACTIVE_DAYS", 1)
+    done = pin("engine>=1.2,<2\nsmall<1.1\ntrainer<2")
+    assert {"trainer==1.0", "engine==1.1", "small==1.0"} <= set(lines(done.out))
+    assert "changed engine<2,>=1.2 to engine: no working stack" in done.err
