@@ -9,7 +9,7 @@ from envdoctor.knowledge.loader import Matrix
 from envdoctor.knowledge.rule import Rule, fill_title
 from envdoctor.model.facts import Fact, Location, Observation, Package, Severity
 from envdoctor.model.findings import SEVERITIES, Finding, least_severe
-from envdoctor.model.keys import SUPPORT_KEYS, Key
+from envdoctor.model.keys import DRIVER, GPU, SUPPORT_KEYS, Key
 from envdoctor.model.script_keys import ScriptKey
 from envdoctor.rules.advice import advise
 from envdoctor.rules.builds import is_source_build
@@ -165,7 +165,7 @@ def _needs_unseen_setting(rule: Rule, context: Context) -> bool:
     """Its trigger needs more than a kind of machine, and nothing in the README's jobs points to it."""
     unknown = (test.name for test, _ in list_tests(rule.common) if context.truth(test) is None)
     return context.truth(rule.common) is None and not all(
-        name.startswith(("gpu.", "driver")) for name in unknown
+        GPU.holds(name) or DRIVER.holds(name) for name in unknown
     )
 
 

@@ -95,6 +95,12 @@ def test_the_steps_after_docker_run_are_on_top_of_the_image(check):  # noqa: F81
     assert check(".")["vllm-old-with-transformers5"] == "warning"
 
 
+def test_an_image_that_is_offered_as_another_way_is_not_under_the_steps(check):  # noqa: F811
+    readme = "# App\n## Install\n### Docker" + block("docker run -it me/image") + "### Locally"
+    write({"README.md": readme + block("pip install vllm==0.7.3")})
+    assert check(".")["vllm-old-with-transformers5"] == "error"
+
+
 def test_a_wheel_for_windows_is_left_out():
     write({"README.md": INSTALL + "On Windows with CUDA 12:" + block("pip install bitsandbytes==0.39.1")})
     assert [len(stack.installs) for stack in read_stacks(["."])] == [1]

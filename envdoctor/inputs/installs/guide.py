@@ -38,8 +38,10 @@ def read_guide(text: str, path: str, reader: RequirementsReader) -> ScriptFacts:
         snippets += [snippet] * (len(tracker.steps) - len(snippets))
     reader.used.update(map(os.path.realpath, files.texts))
     environments: dict[str, list[_Placed]] = {}
+    options = {each.option for each in snippets if not each.text.startswith("docker")}
     for snippet, step in zip(snippets, tracker.steps, strict=True):
-        environments.setdefault(step.venv, []).append((snippet, step))
+        if snippet.option in options:  # An image that is offered alone replaces the other steps.
+            environments.setdefault(step.venv, []).append((snippet, step))
     sides = {
         name
         for name, placed in environments.items()
