@@ -30,7 +30,10 @@ def call_in_child(call, names):
         signal.alarm(120)
         result = "works", ""
         try:
-            eval(call, names)
+            try:
+                eval(call, names)
+            except ValueError:  # A decorator may refuse the placeholder before Python binds the arguments.
+                eval(call, names | {"x": "a/b"})
         except BaseException as error:
             keyword = re.search(r"unexpected keyword argument '(\w+)'", str(error), re.I)
             frames, last = [], error.__traceback__

@@ -123,7 +123,7 @@ class CodeUse(NamedTuple):
 class CodeMismatch(NamedTuple):
     """Why a use fails."""
 
-    kind: Literal["module", "name", "keyword", "too-many", "required", "override", "refused"]
+    kind: Literal["module", "name", "platform", "keyword", "too-many", "required", "override", "refused"]
     root: str  # the import name of the package that lacks it
     owner: str  # the module, class or function that lacks `name`; for an override, the arguments passed
     name: str = ""

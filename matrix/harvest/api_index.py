@@ -20,7 +20,9 @@ from envdoctor.knowledge.masks import runs
 from envdoctor.knowledge.release_files import read_releases
 from envdoctor.knowledge.versions import is_development
 from matrix.harvest.api_sources import Archive
-from matrix.harvest.index_modules import Detail, ModuleReader, ModuleSummary
+from matrix.harvest.index_definitions import Detail
+from matrix.harvest.index_lazy import add_legacy_names
+from matrix.harvest.index_modules import ModuleReader, ModuleSummary
 from matrix.harvest.store import progress, write_file
 
 Fact = tuple[str, tuple[str, ...]]  # a key with its tokens
@@ -32,6 +34,8 @@ _PLAIN_DECORATORS = re.compile(
     r"(staticmethod|classmethod|abc\.\w+|contextlib\.\w+|functools\.(lru_cache|cache|total_ordering)"
     r"|typing(_extensions)?\.\w+|torch\.(no_grad|inference_mode|compile)|dataclasses\.dataclass)$"
 )
+# This decorator removes only the keywords that its own module takes out of `kwargs`.
+_POPPING_DECORATOR, _POPPING_MODULE = "validate_hf_hub_args", "huggingface_hub.utils._validators"
 _OPEN, _EMPTY = ModuleSummary(is_open=True), ModuleSummary()
 
 
@@ -79,6 +83,8 @@ def _read_summaries(
                     source.read_text(file), module, file.endswith("/__init__.py"), detail
                 )
             modules[module] = known[key]
+        if "transformers" in modules:
+            add_legacy_names(modules, source)
     if len(known) > count:
         write_file(kept, pickle.dumps({stamp: known}))
     return {bit: modules for bit, modules in releases.items() if package.import_name in modules}
@@ -86,9 +92,9 @@ def _read_summaries(
 
 def _choose_detail(package: PackageInfo, module: str) -> Detail:
     patterns = package.api_index or {}
-    if patterns.get("compiled") or re.match(patterns.get("names", "$"), module):
-        return "names"
-    return "constructors" if re.match(patterns.get("constructors", "$"), module) else "methods"
+    details: tuple[Detail, ...] = ("names", "constructors", "members")
+    matching = (detail for detail in details if re.match(patterns.get(detail, "$"), module))
+    return next(matching, "names" if patterns.get("compiled") else "methods")
 
 
 class _Release:
@@ -100,13 +106,15 @@ class _Release:
         self._added: dict[str, list[str]] = defaultdict(list)
         for symbol in (symbol for each in modules.values() for symbol in each.additions):
             self._added[symbol.dotted.rpartition(".")[0]].append(symbol.last)
-        self._suffixes = tuple(f"*{suffix}" for each in modules.values() for suffix in each.suffixes)
+        self._popped = modules.get(_POPPING_MODULE, _EMPTY).popped
 
     def list_extra_facts(self, module: str) -> tuple[Fact, ...]:
         added = (
             ("~", (name,)) for name in self._added.get(module, ()) if name not in self._modules[module].names
         )
-        return (*self._list_gathered_facts(module), *added)
+        decorators = self._modules[module].decorators if self._popped else ()
+        popped = ((key, self._popped) for key, name in decorators if name.endswith(_POPPING_DECORATOR))
+        return (*self._list_gathered_facts(module), *added, *popped)
 
     def _list_gathered_facts(self, module: str) -> tuple[Fact, ...]:
         summary = self._modules[module]
@@ -119,7 +127,7 @@ class _Release:
         facts = [fact for fact in facts if fact[1] != ("*",)]
         if summary.is_open or "*" in homes:
             facts.append(("~", ("*",)))
-        return (*facts, ("~", self._suffixes)) if summary.is_lazy else tuple(facts)
+        return tuple(facts)
 
     def _gather(self, package: str) -> dict[str, str]:
         below = (item for item in self._modules.items() if item[0].startswith(f"{package}."))
@@ -163,6 +171,7 @@ def _collect_facts(
             variants[module][id(summary), release.list_extra_facts(module)] |= bit
     wrappers = {pair for summary in summaries.values() for pair in summary.wrappers}
     plain = {name for name, _ in wrappers} - {name for name, changes in wrappers if changes}
+    plain |= {_POPPING_DECORATOR, "auto_docstring"}  # The second reads `__init__` only to document it.
     for module in sorted(variants):
         holders: dict[tuple[str, str], int] = defaultdict(int)
         for (identity, extra), mask in variants[module].items():
@@ -172,6 +181,11 @@ def _collect_facts(
                     key, tokens = "~", (tokens[0].partition("=")[0],)
                 for token in tokens:
                     holders[key, token] |= mask
+        # A data attribute matters only where it replaces a method or a property of other releases.
+        for key, token in [pair for pair in holders if pair[0] == "+stored"]:
+            mask = holders.pop((key, token))
+            if ("+members", token) in holders:
+                holders["+members", token] |= mask
         yield module, sum(variants[module].values()), holders
 
 

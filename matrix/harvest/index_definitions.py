@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from envdoctor.analysis.api.outline import Function, children, own_names, walk_scope
 from envdoctor.analysis.api.syntax import (
@@ -21,7 +21,9 @@ from envdoctor.analysis.api.syntax import (
 )
 from envdoctor.model.code import CallShape
 
+Detail = Literal["names", "constructors", "members", "methods"]
 _FIELD_BASES = ("Struct", "NamedTuple")
+_OMITTED = {"constructors": [".*"], "members": ["@brief"]}  # the token that stands for a class's attributes
 
 
 class Declaration(NamedTuple):
@@ -109,11 +111,16 @@ def _edits_arguments(wrapper: Function) -> bool:
     )
 
 
-def declare_class(node: ast.ClassDef, with_methods: bool) -> Iterator[Declaration]:
+def declare_class(node: ast.ClassDef, detail: Detail) -> Iterator[Declaration]:
+    with_methods = detail == "methods"
     statements = [inner for statement in node.body for inner in walk_scope(statement)]
     methods = [each for each in statements if isinstance(each, Function) and not _is_accessor(each)]
     members = {name for statement in statements for name in own_names(statement)}
-    tokens = [*_list_traits(node, methods, members), *([] if with_methods else [".*"])]
+    tokens = [*_list_traits(node, methods, members), *_OMITTED.get(detail, ())]
+    if detail == "members":
+        callables = {name for each in statements if _may_be_called(each) for name in own_names(each)}
+        yield Declaration("+members", tuple(name for name in callables if "__" not in name))
+        yield Declaration("+stored", tuple(members - callables | _list_stored(node)))
     if node.decorator_list or node.bases:
         tokens += _list_fields(statements)
     by_name = {each.name: each for each in methods if with_methods or each.name == "__init__"}
@@ -130,13 +137,19 @@ def declare_class(node: ast.ClassDef, with_methods: bool) -> Iterator[Declaratio
     yield from (_declare_method(method, node, is_trainer) for method in by_name.values())
 
 
+def _may_be_called(statement: ast.AST) -> bool:
+    data = ast.Constant | ast.List | ast.Tuple | ast.Set | ast.Dict | ast.UnaryOp | ast.BinOp | None
+    return not (isinstance(statement, ast.Assign | ast.AnnAssign) and isinstance(statement.value, data))
+
+
 def _list_traits(node: ast.ClassDef, methods: list[Function], members: set[str]) -> Iterator[str]:
     yield "@class"
     metaclass = next((last_name(each.value) for each in node.keywords if each.arg == "metaclass"), "ABCMeta")
     hooks = [each for each in methods if each.name == "__init_subclass__" and changes_arguments(each)]
     if metaclass != "ABCMeta" or "__new__" in members or hooks:
         yield "@custom"
-    if "__getattr__" in members:
+    # That of torch's Module finds only the parameters and submodules of an instance.
+    if "__getattr__" in members and node.name != "Module":
         yield ".*"
     if any(last_name(base) in _FIELD_BASES for base in node.bases):
         yield "@struct"

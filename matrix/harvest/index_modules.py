@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from envdoctor.analysis.api.outline import (
     Function,
@@ -21,6 +21,7 @@ from envdoctor.analysis.api.syntax import find_uses, list_self_calls, resolve_re
 from envdoctor.model.code import Symbol
 from matrix.harvest.index_definitions import (
     Declaration,
+    Detail,
     changes_arguments,
     declare_class,
     declare_function,
@@ -28,13 +29,15 @@ from matrix.harvest.index_definitions import (
     may_decorate,
 )
 
-Detail = Literal["names", "constructors", "methods"]
-
 _DEFINITION = re.compile(r"(?:@.*?\n)?^(?:async +)?(def|class) +(\w+)", re.S | re.M)
 _CREATES_NAMES = re.compile(
     r"(?:globals|locals|vars)\(\)(?:\[[^\n]*\] *=[^=]|\.update|\.setdefault|\n|[,)] )|\bsetattr\((?:sys\.modules|this)"
     r"|sys\.modules\[__name__\](?!,? *(?:name|\"))|^\s*exec\(",
     re.M,
+)
+# Tests that are false on a Linux machine with NVIDIA GPUs.
+_OTHER_PLATFORM = re.compile(
+    r"is_sagemaker_\w+_enabled|is_(torch_)?(xla|tpu|npu|xpu|hpu|mlu|musa|sdaa|neuroncore)_available"
 )
 _DEPRECATION = re.compile(
     r"deprecate_kwarg\(\s*(?:old_name=)?\"(\w+)\",[^)]*?new_name=\"(\w+)\""
@@ -53,6 +56,8 @@ class Binding(NamedTuple):
     declarations: tuple[Declaration, ...] = ()
     certain: bool = True  # it is not inside a branch
     for_types: bool = False  # it is under TYPE_CHECKING
+    for_other_platform: bool = False
+    is_instance: bool = False  # `copied` is called, and the name is assigned the result
 
 
 class Piece(NamedTuple):
@@ -77,7 +82,7 @@ class ModuleSummary(NamedTuple):
     is_lazy: bool = False
     is_brief: bool = False  # where its imports come from is not worth the space
     gathers: bool = False  # it provides the `__all__` of every module below it
-    suffixes: tuple[str, ...] = ()  # endings of the names that the `_LazyModule` defined here makes up
+    popped: tuple[str, ...] = ()  # the keywords that its functions take out of their `kwargs`
     additions: tuple[Symbol, ...] = ()  # what it assigns to other modules
 
 
@@ -98,7 +103,7 @@ class ModuleReader:
         )
 
     def _read_piece(self, text: str, detail: Detail) -> Piece | None:
-        if detail == "constructors" and "\n    def " in text and _is_class(text):
+        if detail in ("constructors", "members") and "\n    def " in text and _is_class(text):
             short = drop_functions(text, lambda name, _: name.startswith("__init"), lambda _: "")
             if (piece := self._parse_piece(short, detail)) and piece.bindings[0].declarations:
                 return piece
@@ -175,19 +180,29 @@ def _list_bindings(node: ast.AST, detail: Detail) -> Iterator[Binding]:
             if not is_dummy(node):
                 yield Binding(name, (node.level, node.module or "", alias.name))
     elif isinstance(node, ast.ClassDef) and detail != "names":
-        yield Binding(node.name, declarations=tuple(declare_class(node, detail == "methods")))
+        yield Binding(node.name, declarations=tuple(declare_class(node, detail)))
     elif isinstance(node, Function) and detail != "names":
         yield Binding(node.name, declarations=(declare_function(node, node.name),))
     elif (
         isinstance(node, ast.Assign) and len(names) == 1 and isinstance(node.value, ast.Name | ast.Attribute)
     ):
         yield Binding(names[0], copied=spell(node.value))
+    elif isinstance(node, ast.Assign) and len(names) == 1 and isinstance(node.value, ast.Call):
+        yield Binding(names[0], copied=spell(node.value), is_instance=True)
     else:
         yield from map(Binding, names)
     for child in children(node):
-        for_types = isinstance(node, ast.If) and is_type_checking(node.test) and child in node.body
+        test = node.test if isinstance(node, ast.If) and child in node.body else None
         for binding in _list_bindings(child, detail):
-            yield binding._replace(certain=False, for_types=binding.for_types or for_types)
+            yield _place_under(binding, test)
+
+
+def _place_under(binding: Binding, test: ast.expr | None) -> Binding:
+    if test and is_type_checking(test):
+        return binding._replace(certain=False, for_types=True)
+    if test and _OTHER_PLATFORM.fullmatch(spell(test)):
+        return binding._replace(certain=False, for_other_platform=True)
+    return binding._replace(certain=False)
 
 
 class _Namespace:
@@ -200,9 +215,18 @@ class _Namespace:
         self.declared: dict[str, list[tuple[str, tuple[str, ...]]]] = {}
         self.decorators: dict[str, list[tuple[str, str]]] = {}
         self.stars: list[str] = []
+        self._classes: dict[str, str] = {}  # the class of each variable that holds an instance
 
     def bind(self, binding: Binding) -> None:
         name, own = binding.name, Symbol(self._module, (binding.name,))
+        owner, _, method = binding.copied.partition(".")
+        if binding.is_instance:
+            self._classes[name] = binding.copied if binding.certain else ""
+            binding = binding._replace(copied="")
+        elif method and self.declared.get(self._classes.get(owner, "")):
+            # Such as `list_models = api.list_models`, which takes the keywords of the method.
+            bound = Declaration(name, ("#*",), ((">", f"{self._classes[owner]}.{method}"),))
+            binding = binding._replace(copied="", declarations=(bound,))
         target = self.resolve(binding.copied) or own if binding.copied else own
         if binding.imported:
             level, module, original = binding.imported
@@ -256,13 +280,14 @@ def _summarise(pieces: list[Piece], texts: list[str], module: str, is_package: b
     is_lazy = replaces_itself or has_getattr
     space = _Namespace(module, is_package)
     for binding in bindings:
-        if is_lazy or not binding.for_types:
+        if is_lazy or not (binding.for_types or binding.for_other_platform):
             space.bind(binding)
     extra = _list_hidden_names(texts)
     extra.update(word for piece in pieces for word in piece.strings if is_lazy)
     facts = [
         *space.list_facts(),
         ("~", tuple(sorted(extra - space.targets.keys()))),
+        ("?", tuple({each.name for each in bindings if each.for_other_platform} - space.targets.keys())),
         ("+renamed", _list_renames(text)),
     ]
     facts += _list_later_changes(pieces, space)
@@ -276,14 +301,9 @@ def _summarise(pieces: list[Piece], texts: list[str], module: str, is_package: b
         is_open=not replaces_itself and _is_open(texts, has_getattr),
         is_lazy=replaces_itself,
         gathers=replaces_itself and "define_import_structure" in space.targets,
-        suffixes=_list_suffixes(texts),
+        popped=tuple(re.findall(r'kwargs\.pop\("(\w+)"', text)),
         additions=_list_additions(pieces, space),
     )
-
-
-def _list_suffixes(texts: list[str]) -> tuple[str, ...]:
-    lazy_class = next((each for each in texts if each.startswith("class _LazyModule")), "")
-    return tuple(re.findall(r'name\.endswith\("(\w+)"\)', lazy_class))
 
 
 def _list_hidden_names(texts: list[str]) -> set[str]:

@@ -30,6 +30,8 @@ COMMON = {
     "star": "from .config import *",
     "made": "for name in NAMES:\n    globals()[name] = 1",
     "typed": "if TYPE_CHECKING:\n    from .config import Config",
+    "cloud": "if is_sagemaker_mp_enabled():\n    only = both = 1\nelse:\n    both = 2",
+    "bound": "class Api:\n    def get(self, name): ...\napi = Api()\nget = api.get",
     "calls": """
         from .config import Config
         def renames(function):
@@ -92,6 +94,10 @@ def use(target, keyword=""):
         ("trl.star:helper", "", 0b01),
         ("trl.made:anything", "", 0b11),
         ("trl.typed:Config", "", 0),
+        ("trl.cloud:only", "", 0),
+        ("trl.cloud:both", "", 0b11),
+        ("trl.bound:get", "name", 0b11),
+        ("trl.bound:get", "other", 0),
         ("trl:Config", "own", 0b11),
         ("trl:Config", "old", 0b01),
         ("trl.star:Config", "new", 0b10),

@@ -49,11 +49,16 @@ def make_question(use: CodeUse) -> Question:
     return Question(use.kind, targets, use.name, call, use.on_instance, use.signature, use.replaced)
 
 
+def applies_to(mismatch: CodeMismatch, use: CodeUse) -> bool:
+    """Code that uses another platform's name under a condition most likely tests for that platform."""
+    return mismatch.kind != "platform" or use.is_sure
+
+
 def group_uses(uses: Iterable[CodeUse]) -> list[CodeUse]:
     """The first of each group of uses that fail with the same releases."""
     groups: dict[object, CodeUse] = {}
     for use in uses:
-        groups.setdefault((make_question(use), use.only_with), use)
+        groups.setdefault((make_question(use), use.only_with, use.is_sure), use)
     return list(groups.values())
 
 
@@ -133,7 +138,7 @@ class ApiChecker:
         return [
             self._describe(condition, mismatch)
             for when, mismatch in self.list_outcomes(make_question(use))
-            if mismatch and mismatch.is_certain
+            if mismatch and mismatch.is_certain and applies_to(mismatch, use)
             for condition in intersect([when], use.only_with)
         ]
 
@@ -172,6 +177,8 @@ class UseJudge(IndexLookup):
         found = self.resolve(question.targets[0])
         if question.kind in ("import", "attribute"):
             return found if isinstance(found, CodeMismatch) else None
+        if question.call and not (found or question.on_instance):
+            return self._check_class_call(question.targets[0])
         if question.kind == "refusal":
             return CodeMismatch("refused", question.targets[0].root, "") if found else None
         if not isinstance(found, IndexEntry) or not found.key:
@@ -185,6 +192,12 @@ class UseJudge(IndexLookup):
         classes = [self.resolve_entry(target) for target in question.targets]
         ancestors = [each for cls in classes for each in (self.list_ancestors(cls) if cls else [None])]
         return self._check_field(ancestors, question.name, question.kind == "option")
+
+    def _check_class_call(self, target: Symbol) -> CodeMismatch | None:
+        """A method that is called on a class must be in its source, even if no release has it."""
+        cls = self.resolve_entry(Symbol(target.module, target.attributes[:-1]))
+        found = self.find_member(cls, target.last, on_class=True) if cls and cls.key else None
+        return found if isinstance(found, CodeMismatch) else None
 
     def _list_receivers(self, callee: IndexEntry) -> list[IndexEntry | None]:
         """The function, then the methods that its `super()` call may reach. A dataclass stands for its `__init__`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple, TypeVar
 
@@ -109,8 +110,7 @@ class IndexLookup:
         doubts = 0 if module else parent.module.match_patterns("~", "")
         for ancestor in filter(None, (parent.module, package.find_module(root))):
             doubts |= ancestor.match_patterns("+modules", leaf)
-        unsure = self.holds(package, doubts) or (not module and package.has_compiled_names)
-        return None if unsure else CodeMismatch("module", root, name)
+        return None if self.holds(package, doubts) else CodeMismatch("module", root, name)
 
     def _resolve_module_member(self, owner: IndexEntry, name: str) -> Resolved:
         module, package = owner.module, owner.module.package
@@ -127,9 +127,17 @@ class IndexLookup:
             return None
         if not child and self.holds(package, module.match_patterns("~", name)):
             return None
-        # Compiled code may add a name that no release's Python has.
-        unsure = package.has_compiled_names and not (defined or bindings or child)
-        return None if unsure else CodeMismatch("name", package.root, module.name, name)
+        if self.has(IndexEntry(module, "?"), name):
+            return CodeMismatch("platform", package.root, module.name, name)
+        # Compiled code adds names that no release's Python has to the top modules, and it adds tensor types.
+        is_compiled = package.has_compiled_names and (module.name.count(".") < 2 or name.endswith("Tensor"))
+        if (is_compiled and not (defined or bindings or child)) or self._makes_name(module, name):
+            return None
+        return CodeMismatch("name", package.root, module.name, name)
+
+    def _makes_name(self, module: ModuleIndex, name: str) -> bool:
+        root = self.has(IndexEntry(module, "~"), "+made") and module.package.find_module(module.package.root)
+        return bool(root and self.has(IndexEntry(root, "+made"), name))
 
     def list_ancestors(self, cls: IndexEntry) -> tuple[IndexEntry | None, ...]:
         """The class and its bases, in the order of lookup. None stands for a base that is not in the index."""
@@ -154,19 +162,31 @@ class IndexLookup:
         return IndexEntry(cls.module, key) if defined else None
 
     def _resolve_class_member(self, cls: IndexEntry, name: str) -> Resolved:
-        former = None
+        """Attributes are often added from outside, so only a member of other releases counts as missing."""
+        found = self.find_member(cls, name)
+        if not isinstance(found, CodeMismatch):
+            return found
+        for each in filter(None, self.list_ancestors(cls)):
+            is_listed = self.has(each, "@brief") and name in each.module.read_tokens("+members")
+            if is_listed or each.module.find_defining_releases(f"{each.key}.{name}"):
+                return found._replace(root=each.module.package.root)
+        return None
+
+    def find_member(self, cls: IndexEntry, name: str, on_class: bool = False) -> Resolved:
+        """What the source of the class and its bases gives for this name."""
         for each in self.list_ancestors(cls) if self.is_class(cls) else [None]:
             if not each or self.has(each, f".{name}") or self.has(each, name):
                 return None
             if method := self.find_own_method(each, name):
                 return method
-            if self.has(each, ".*") or self.has(each, "@custom"):
+            if self.has(each, "@custom") or self.has(each, "@struct"):
                 return None
-            former = former or (each if each.module.find_defining_releases(f"{each.key}.{name}") else None)
-        # Attributes are often added from outside, so only a method of other releases counts as missing.
-        if not former or name.startswith("__"):
-            return None
-        return CodeMismatch("name", former.module.package.root, cls.key, name)
+            if self.has(each, ".*") and not (on_class and self.find_own_method(each, "__getattr__")):
+                return None
+            if self.has(each, "@brief") and self.has(IndexEntry(each.module, "+members"), name):
+                return None
+        is_builtin = "__" in name or hasattr(abc.ABC, name)
+        return None if is_builtin else CodeMismatch("name", cls.module.package.root, cls.key, name)
 
 
 def read_reference(text: str, module: ModuleIndex) -> Symbol | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from envdoctor.analysis.api.compatibility import ApiChecker
+from envdoctor.analysis.api.compatibility import ApiChecker, applies_to
 from envdoctor.knowledge.api_index import list_indexed_packages
 from envdoctor.knowledge.loader import Matrix
 from envdoctor.model.code import Code, CodeMismatch, CodeUse, FailingUse
@@ -35,9 +35,16 @@ def find_failing_uses(facts: Facts, checker: ApiChecker) -> Iterator[FailingUse]
     for question, uses in checker.group_by_question(facts.code.uses if facts.code else ()).items():
         mismatch = judge.judge(question)
         for use in uses if mismatch else ():
-            if mismatch and (ceiling := use.max_severity) and may_run(use):
+            if mismatch and (ceiling := use.max_severity) and applies_to(mismatch, use) and may_run(use):
                 doubt = _explain_ceiling(use) or _find_doubt(use, mismatch, facts)
+                if facts.is_documented and not _is_on_documented_path(use, mismatch):
+                    ceiling = "note"
                 yield FailingUse(use, mismatch, least_severe(ceiling, "warning" if doubt else "error"), doubt)
+
+
+def _is_on_documented_path(use: CodeUse, mismatch: CodeMismatch) -> bool:
+    """Whether someone who runs the README's commands is likely to get to this line."""
+    return use.reach not in ("unreached", "unpaired") and use.certainty == "always" and mismatch.is_certain
 
 
 def _explain_ceiling(use: CodeUse) -> str:

@@ -15,6 +15,7 @@ from envdoctor.wording import format_count, format_list
 _RULES = {
     "module": "code-missing-module",
     "name": "code-missing-name",
+    "platform": "code-missing-name",
     "override": "code-changed-signature",
     "refused": "code-refused-version",
 }
@@ -80,6 +81,8 @@ def _write_title(use: CodeUse, mismatch: CodeMismatch, release: str) -> str:
             return f"{release} has no module {mismatch.owner}"
         case "name":
             return f"{release} has no {mismatch.name} in {mismatch.owner}"
+        case "platform":
+            return f"{release} has {mismatch.name} in {mismatch.owner} only on another platform"
         case "override":
             call = parse_call(mismatch.owner)
             unexpected = use.signature.unexpected(call) if use.signature else []
@@ -102,6 +105,10 @@ def _write_title(use: CodeUse, mismatch: CodeMismatch, release: str) -> str:
 
 
 def _advise_plainly(use: CodeUse, mismatch: CodeMismatch) -> str:
+    if mismatch.kind == "platform":
+        return (
+            f"import {mismatch.name} under the same test as {mismatch.owner} does, such as one for SageMaker"
+        )
     if mismatch.kind == "override":
         return f"give {mismatch.name} the parameters of the base class's method"
     return f"remove {use.name}" if mismatch.kind == "keyword" else "change the code"

@@ -12,7 +12,7 @@ from envdoctor.model.facts import Facts
 
 OLD = "trl==0.9.6\ntransformers==4.44.2\nvllm==0.5.5\naccelerate==0.33.0\ntorch==2.4.0\n"
 NEW = "trl==1.10.0\ntransformers==5.6.2\nvllm==0.19.1\naccelerate==1.13.0\ntorch==2.10.0\npeft==0.19.1\n"
-NEW += "deepspeed==0.18.9\n"
+NEW += "deepspeed==0.18.9\nhuggingface-hub==1.12.0\n"
 
 
 @pytest.fixture
@@ -55,6 +55,43 @@ SNIPPETS = {
         from vllm.worker.worker import Worker  # error
         from transformers import NoSuchName  # error
         """,
+    "names for other platforms": """
+        from transformers.trainer_pt_utils import smp_forward_only  # error
+        from transformers.utils import is_sagemaker_mp_enabled
+        if is_sagemaker_mp_enabled():
+            from transformers.trainer_pt_utils import smp_forward_backward
+        def step():
+            smp_forward_backward()
+        step()
+        """,
+    "names and modules that transformers makes": """
+        from transformers import BartTokenizer, CLIPImageProcessorFast, FNetTokenizerFast, Qwen2TokenizerFast
+        from transformers import LLaMATokenizer  # error
+        from transformers.models.llama import LlamaTokenizerFast
+        from transformers.tokenization_utils import PreTrainedTokenizer
+        from transformers.tokenization_utils import BatchEncoding  # error
+        from transformers.models.clip.image_processing_clip_fast import CLIPImageProcessorFast
+        from transformers.models.llama.tokenization_llama_fast import LlamaTokenizerFast  # error
+        """,
+    "methods of models": """
+        from transformers import LlamaForCausalLM, LlamaModel
+        LlamaForCausalLM.from_config(None)  # error
+        LlamaForCausalLM.from_pretrained("m"), LlamaForCausalLM.state_dict(None), LlamaModel.forward(None)
+        LlamaModel.set_by_another_package
+        LlamaModel._prepare_decoder_attention_mask  # error
+        class Mine(LlamaModel):
+            def forward(self, x):
+                self.norm(x), self.register_buffer("a", x), self.defined_by_a_subclass()
+                self._update_causal_mask(x)  # error
+        Mine(None).forward(0)
+        """,
+    "functions of the hub": """
+        from huggingface_hub import list_models, snapshot_download
+        list_models(limit=1, token=None)
+        list_models(library="peft")  # error
+        snapshot_download("m", local_dir_use_symlinks=False, resume_download=True)
+        snapshot_download("m", use_auth_token=True)  # error
+        """,
     "attributes": """
         import torch
         import transformers as tf
@@ -63,7 +100,8 @@ SNIPPETS = {
         tf.trainer_utils.set_seed(1)
         utils.is_torch_tpu_available()  # error
         getattr(tf, "TRANSFORMERS_CACHE", None)
-        torch.float8_e4m3fn, torch.ops.aten.add, torch._C._anything
+        torch.float8_e4m3fn, torch.ops.aten.add, torch._C._anything, torch.cuda.FloatTensor
+        torch.optim.lr_scheduler.SAVE_STATE_WARNING  # error
         """,
     "keywords": """
         from transformers import Trainer as T, TrainingArguments
@@ -242,6 +280,17 @@ def test_snippet(check, name):
     assert_marked(check, SNIPPETS[name])
 
 
+@pytest.mark.parametrize("version", ["4.57.6", "5.6.2", "5.27.1"])
+def test_the_old_paths_of_modules_still_work(check, version):
+    code = """
+        from transformers.tokenization_utils import PreTrainedTokenizer
+        from transformers.tokenization_utils_fast import PreTrainedTokenizerFast
+        from transformers.image_processing_utils_fast import BaseImageProcessorFast
+        from transformers.models.clip.image_processing_clip_fast import CLIPImageProcessorFast
+        """
+    assert_marked(check, code, f"transformers=={version}")
+
+
 def test_code_that_is_newer_than_the_stack(check):
     code = """
         import torch
@@ -288,6 +337,18 @@ def test_severity_follows_what_an_entry_point_reaches(check):
         "tools/convert.py": "from trl import DataCollatorForCompletionOnlyLM  # warning",
     }
     assert_marked(check, files | {"run.sh": "torchrun --nproc_per_node 8 -m app.main"})
+
+
+def test_a_readme_that_shows_how_to_train_makes_other_paths_notes(check):
+    files = {
+        "README.md": "```sh\npip install -r requirements.txt\ntorchrun --nproc_per_node 8 train.py\n```",
+        "train.py": """
+            from transformers import AdamW  # error
+            if input():
+                from transformers import AutoModelForVision2Seq  # note
+            """,
+    }
+    assert_marked(check, files)
 
 
 def test_a_named_file_is_an_entry_point(check):
