@@ -155,20 +155,28 @@ def _ask(python: str) -> Interpreter:
         name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYTHONINSPECT")
     }
     try:
-        answer = subprocess.run(
+        child = subprocess.Popen(
             [python, "-c", _QUESTION],
             env=environ,
             stdin=subprocess.DEVNULL,
-            capture_output=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
             errors="replace",
-            timeout=_DEADLINE_SECONDS,
         )
     except OSError as error:
         raise InputError(f"cannot run this Python: {error.strerror}", python) from None
-    except subprocess.TimeoutExpired:
-        raise InputError(f"this Python did not start within {_DEADLINE_SECONDS} s", python) from None
-    for line in answer.stdout.splitlines():
+    with child:
+        try:
+            # Reading the packages needs this, and it loads in about the time that the child takes to start.
+            import packaging.requirements  # noqa: F401
+
+            output, errors = child.communicate(timeout=_DEADLINE_SECONDS)
+        except subprocess.TimeoutExpired:
+            raise InputError(f"this Python did not start within {_DEADLINE_SECONDS} s", python) from None
+        finally:
+            child.kill()
+    for line in output.splitlines():
         if line.startswith(_MARK):
             return Interpreter(python, **ast.literal_eval(line.removeprefix(_MARK)))
-    cause = answer.stderr.strip().rpartition("\n")[2][:200] or "it is not a Python interpreter"
+    cause = errors.strip().rpartition("\n")[2][:200] or "it is not a Python interpreter"
     raise InputError(f"cannot be inspected: {cause}", python)
