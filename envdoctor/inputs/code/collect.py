@@ -17,6 +17,7 @@ from envdoctor.inputs.code.options import list_option_uses
 from envdoctor.inputs.code.scanner import Scanner
 from envdoctor.inputs.code.values import OwnParser
 from envdoctor.knowledge.api_index import list_indexed_packages, list_rewritten_packages
+from envdoctor.knowledge.imports import list_providers
 from envdoctor.knowledge.loader import load_matrix
 from envdoctor.model.code import (
     CERTAINTIES,
@@ -89,7 +90,8 @@ class CodeCollector:
                 before = file.text[: line.offset]
                 if not (before.count('"""') % 2 or before.count("'''") % 2):
                     names = (root, line.module, f"{line.module}.{line.name}".rstrip("."))
-                    for name in names[: 2 if root in list_indexed_packages() else None]:
+                    is_indexed = root in list_indexed_packages() and not list_providers(names[2])
+                    for name in names[: 2 if is_indexed else None]:
                         found.setdefault(name, Location(file.path, before.count("\n") + 1, f"import {name}"))
         return found
 
