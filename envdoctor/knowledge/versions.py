@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import functools
 import re
+from operator import eq, ge, gt, le, lt, ne
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from packaging.specifiers import SpecifierSet
     from packaging.version import Version
+
+_PLAIN = r"[0-9]{1,18}(?:\.[0-9]{1,18})*"
+_COMPARE = {"<": lt, "<=": le, ">": gt, ">=": ge, "==": eq, "!=": ne}
 
 
 def public(version: str) -> str:
@@ -22,7 +26,7 @@ def local(version: str) -> str:
 @functools.cache
 def numbers(version: str) -> tuple[int, ...]:
     """The leading dotted numbers, without trailing zeros: (5, 15) for "5.15.0-107-generic"."""
-    leading = re.match(r"[0-9]{1,18}(\.[0-9]{1,18})*", version)
+    leading = re.match(_PLAIN, version)
     parts = [int(part) for part in leading[0].split(".")] if leading else []
     while parts and not parts[-1]:
         parts.pop()
@@ -53,6 +57,9 @@ def specifier_set(specifier: str) -> SpecifierSet:
 
 def satisfies(version: str, specifier: str) -> bool | None:
     """As an installer judges it. None for text that is no version."""
+    clauses = [re.fullmatch(rf"([<>]=?|[=!]=)({_PLAIN})", clause) for clause in specifier.split(",")]
+    if all(clauses) and re.fullmatch(_PLAIN, version):
+        return all(_COMPARE[one[1]](numbers(version), numbers(one[2])) for one in clauses if one)
     parsed = parse(version)
     return None if parsed is None else parsed in specifier_set(specifier)
 
