@@ -54,7 +54,9 @@ def read_uv_settings(table: Table, parse: ParseEntry) -> Install:
         overrides=read(*overrides),
         excluded=tuple(each.name for each in read(*excluded)),
         redeclared=(*declared, *read_scoped(*overrides), *read_scoped(*excluded)),
-        no_build_isolation=bool(table.get("no-build-isolation") or table.get("no-build-isolation-package")),
+        no_build_isolation=any(
+            map(table.get, ("no-build-isolation", "no-build-isolation-package", "extra-build-dependencies"))
+        ),
     )
 
 
