@@ -145,12 +145,15 @@ class Catalog:
 
     def installable(self, platform: Platform, *, compiling: bool = False) -> Releases:
         """Releases that have a wheel for the platform, or only an sdist. If `compiling`, any sdist counts."""
+        sources: Releases = self._table["sdists"] if compiling else self.source_only
+        return (self.with_wheel(platform) | sources) & self.supports_python(platform)
+
+    def with_wheel(self, platform: Platform) -> Releases:
         wheels = Releases(0)
         for glibc, mask in self._table["wheels"][platform.position]:
             if platform.glibc is None or versions.numbers(glibc) <= versions.numbers(platform.glibc):
                 wheels |= mask
-        sources: Releases = self._table["sdists"] if compiling else self.source_only
-        return (wheels | sources) & self.supports_python(platform)
+        return wheels
 
     def _list_needs(
         self, position: int, platform: Platform, *, with_extras: bool = True

@@ -29,6 +29,7 @@ from envdoctor.knowledge.masks import Releases
 from envdoctor.knowledge.release_files import Release
 from envdoctor.model.facts import Build
 
+_parse = functools.cache(Requirement)
 _LEGACY_GLIBC = {"manylinux1": "2.5", "manylinux2010": "2.12", "manylinux2014": "2.17"}
 
 
@@ -61,9 +62,12 @@ def compile_catalog(releases: Sequence[Release], mask_of: MaskOf) -> dict[str, A
 
 
 def compile_full_catalogs(
-    covered: Mapping[str, list[Release]], others: Mapping[str, list[Release]], unread: Mapping[str, str]
-) -> dict[str, dict[str, Any]]:
-    """The tables that predictions use. A release that was not read requires nothing and installs anywhere."""
+    covered: Mapping[str, list[Release]],
+    others: Mapping[str, list[Release]],
+    unread: Mapping[str, str],
+    brings: Mapping[str, str],
+) -> dict[str, Any]:
+    """The sections that predictions use. A release that was not read requires nothing and installs anywhere."""
     published = {}
     for name in sorted({*covered, *others, *unread}):
         bare = (Release(version, "", wheels=("py3-none-any",)) for version in unread.get(name, "").split())
@@ -83,7 +87,29 @@ def compile_full_catalogs(
         table["requirements"] = [row for row in table["requirements"] if row.specifier or row.name in listed]
         if table["prereleases"].bit_count() == len(listed[name]):  # installers then take a pre-release
             table["prereleases"] = 0
-    return tables
+    needed = {node: dict.fromkeys(names.split(), -1) for node, names in brings.items()}
+    for name, releases in published.items():
+        needed |= _list_needed_names(name, releases)
+    return {"full": dict.fromkeys(tables), "full.brings": needed} | {f"full.{n}": tables[n] for n in tables}
+
+
+def _list_needed_names(owner: str, releases: Sequence[Release]) -> dict[str, dict[str, int]]:
+    """For the package and each of its extras: what it requires, and in which releases."""
+    needed: dict[str, dict[str, int]] = defaultdict(lambda: defaultdict(int))
+    for (name, _, extras, extra, _), mask in _group_requirements(releases).items():
+        for node in [f"{name}[{each}]" for each in extras] or [name]:
+            needed[f"{owner}[{extra}]" if extra else owner][node] |= mask
+    return needed
+
+
+def compile_uninstallable(table: Mapping[str, Any]) -> dict[str, Any]:
+    """uninstallable.toml, with a row for each absent name."""
+    absent: dict[str, Any] = {}
+    for row in table["absent"]:
+        shared = {key: row[key] for key in row if key not in ("names", "instead")}
+        absent |= dict.fromkeys(row.get("names", "").split(), shared)
+        absent |= {name: shared | {"instead": other} for name, other in row.get("instead", {}).items()}
+    return {**table, "absent": absent}
 
 
 def _supports(python: str, release: Release) -> bool:
@@ -139,6 +165,13 @@ def _platforms_by_extra(marker: str) -> dict[str, int]:
 
 
 def _requirements(releases: Sequence[Release], mask_of: MaskOf) -> list[DeclaredRequirement]:
+    rows = sorted(_group_requirements(releases).items())
+    declared = (DeclaredRequirement(*key, Releases(mask), mask_of(*key[:2])) for key, mask in rows)
+    # An extra's requirements matter only where they name a package of the matrix.
+    return [row for row in declared if not row.for_extra or row.admitted is not None]
+
+
+def _group_requirements(releases: Sequence[Release]) -> dict[tuple[str, str, tuple[str, ...], str, int], int]:
     declared_by: dict[str, int] = defaultdict(int)
     for position, release in enumerate(releases):
         for text in release.requires:
@@ -146,15 +179,12 @@ def _requirements(releases: Sequence[Release], mask_of: MaskOf) -> list[Declared
     rows: dict[tuple[str, str, tuple[str, ...], str, int], int] = defaultdict(int)
     for text, mask in declared_by.items():
         try:
-            requirement = Requirement(text)
+            requirement = _parse(text)
         except InvalidRequirement:
             continue  # a few old releases declare ranges that no current installer reads
         name, specifier = canonicalize_name(requirement.name), str(requirement.specifier)
         extras = tuple(sorted(map(canonicalize_name, requirement.extras)))
         for extra, platforms in _platforms_by_extra(str(requirement.marker or "")).items():
-            # An extra's requirements matter only where they name a package of the matrix.
-            if platforms and (not extra or mask_of(name, "") is not None):
+            if platforms:
                 rows[name, specifier, extras, extra, platforms] |= mask
-    return [
-        DeclaredRequirement(*key, Releases(mask), mask_of(*key[:2])) for key, mask in sorted(rows.items())
-    ]
+    return rows

@@ -14,7 +14,7 @@ import tomli
 from envdoctor.errors import InputError
 from envdoctor.knowledge.api_issues import compile_api_rules, compile_name_index
 from envdoctor.knowledge.catalog import Catalog, select_releases
-from envdoctor.knowledge.compile.catalog import compile_catalog, compile_full_catalogs
+from envdoctor.knowledge.compile.catalog import compile_catalog, compile_full_catalogs, compile_uninstallable
 from envdoctor.knowledge.compile.extras import compile_supported_ranges
 from envdoctor.knowledge.expressions import MaskOf, PackageTest, list_tests, parse_package_test
 from envdoctor.knowledge.framework_files import compile_frameworks
@@ -73,6 +73,7 @@ def _compile_policy(source: Path) -> dict[str, Any]:
     return policy | {
         "withdrawn": neighbours["withdrawn"],
         "hollow": neighbours["hollow"],
+        "uninstallable": compile_uninstallable(_toml(source / "uninstallable.toml")),
         "stack": stack,
         "top": top,
         "main_packages": top + policy["main_libraries"],
@@ -105,9 +106,8 @@ def _catalogs(source: Path) -> Sections:
 
 
 def _full_catalogs(source: Path) -> Sections:
-    unread = _toml(source / "unread.toml")
-    tables = compile_full_catalogs(_releases(source), read_releases(source / "neighbours"), unread)
-    return {"full": dict.fromkeys(tables), **{f"full.{name}": table for name, table in tables.items()}}
+    unread, brings = _toml(source / "unread.toml"), _toml(source / "brings.toml")
+    return compile_full_catalogs(_releases(source), read_releases(source / "neighbours"), unread, brings)
 
 
 def _analysed(source: Path) -> Sections:

@@ -1,0 +1,43 @@
+"""Which packages an install may bring, by name alone. It also covers those whose versions are not predicted."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+
+from envdoctor.knowledge.loader import Matrix
+from envdoctor.model.facts import Install, Package
+
+
+def list_contents(
+    installs: Sequence[Install], packages: Mapping[str, Package], matrix: Matrix
+) -> frozenset[str] | None:
+    """None if the requirements of something that is asked for are not known."""
+    brings, pending = matrix.section("full.brings"), list(packages)
+    for install in (install for install in installs if not install.uninstall):
+        is_conda = install.installer == "conda"
+        pending += matrix.policy["conda"]["brings"] if is_conda else ()
+        for one in install.requirements:
+            nodes = [one.name, *(f"{one.name}[{extra}]" for extra in one.extras)]
+            is_known = matrix.full_catalog(one.name) or all(node in brings for node in nodes)
+            is_tool = is_conda and re.fullmatch(matrix.policy["conda"]["not_python"], one.name)
+            if not (is_known or is_tool or one.is_expanded or (one.name and install.no_deps)):
+                return None
+            if one.origin and "dockerfile" in one.origin.path.lower():  # its base image may hold anything
+                return None
+            pending += nodes
+    seen: set[str] = set()
+    for node in pending:
+        if node not in seen:
+            seen.add(node)
+            name = node.partition("[")[0]
+            releases = _select_releases(name, packages.get(name), matrix)
+            pending += [name, *(other for other, mask in brings.get(node, {}).items() if mask & releases)]
+    return frozenset(node for node in seen if "[" not in node)
+
+
+def _select_releases(name: str, package: Package | None, matrix: Matrix) -> int:
+    """The release that is installed, or all of them if it is not certain which."""
+    catalog = matrix.full_catalog(name) if package and package.basis != "guessed" else None
+    position = catalog.position(package.version) if catalog and package else None
+    return -1 if not catalog or position is None or catalog.unread >> position & 1 else 1 << position
