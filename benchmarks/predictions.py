@@ -11,24 +11,27 @@ import subprocess
 import sys
 import tempfile
 import zlib
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import PathDistribution
 from pathlib import Path
 from typing import NamedTuple
 
+import tomli
 from uv import find_uv_bin
 
 from envdoctor.errors import InputError
 from envdoctor.inputs.aliases import CORE_PACKAGES
 from envdoctor.inputs.requirements import parse_requirement
 from envdoctor.inputs.stacks import read_stacks
-from envdoctor.knowledge.catalog import normalise_version
+from envdoctor.knowledge.catalog import Platform, normalise_version
 from envdoctor.knowledge.loader import load_matrix
 from envdoctor.model.facts import Fact, Facts, Install, Location
 from envdoctor.model.keys import Key
+from envdoctor.resolve.contents import list_contents
 from envdoctor.resolve.predict import predict_install
+from envdoctor.resolve.refusals import fails_to_build
 
 PYTHONS = ("3.10", "3.11", "3.12")
 MOST_PER_CHECKOUT = 6
@@ -75,23 +78,30 @@ class Resolver:
                 [find_uv_bin(), "venv", "-q", f"--python={sys.executable}", folder / "empty"], check=True
             )
 
-    def resolve(self, case: Case) -> dict[str, str] | str:
-        """The version of each package, or uv's message."""
-        saved = self._folder / "answers" / f"{case.key}.json"
+    def resolve(self, case: Case) -> str:
+        """uv's output, or its error message."""
+        saved = self._folder / "answers" / f"{case.key}.txt"
         if not saved.exists():
             for _ in range(MOST_SDISTS):
                 answer = self._compile(case)
-                unbuilt = isinstance(answer, str) and re.search(r"Failed to build `([\w.-]+)==(\S+)`", answer)
+                unbuilt = re.search(r"Failed to build `([\w.-]+)==(\S+)`", answer)
                 if not (unbuilt and self._read_sdist(*unbuilt.groups())):
                     break
-            saved.write_text(json.dumps(answer))
-        return json.loads(saved.read_text())
+            saved.write_text(answer)
+        return saved.read_text()
 
-    def _compile(self, case: Case) -> dict[str, str] | str:
+    def _compile(self, case: Case) -> str:
         with tempfile.NamedTemporaryFile("w", suffix=".toml") as config:
             config.writelines(path.read_text() for path in (self._folder / "sdists").iterdir())
             config.flush()
-            command = [find_uv_bin(), "pip", "compile", "-", "--no-annotate", "--no-build-isolation"]
+            command = [
+                find_uv_bin(),
+                "pip",
+                "compile",
+                "-",
+                "--annotation-style=line",
+                "--no-build-isolation",
+            ]
             command += [f"--python={self._folder / 'empty'}", f"--python-version={case.python}.50"]
             command += ["--python-platform=x86_64-manylinux_2_39", f"--config-file={config.name}"]
             command += [f"--cache-dir={self._folder / 'cache'}"]
@@ -101,7 +111,7 @@ class Resolver:
                 )
             except subprocess.TimeoutExpired:
                 return "uv did not finish"
-        return done.stderr if done.returncode else dict(re.findall(r"(?m)^([\w.-]+)==(\S+)", done.stdout))
+        return done.stderr if done.returncode else done.stdout
 
     def _read_sdist(self, name: str, version: str) -> bool:
         for tree in self._folder.glob(f"cache/sdists-*/pypi/{name}/{version}/*/src"):
@@ -114,17 +124,39 @@ class Resolver:
         return False
 
 
+def read_pins(answer: str) -> list[tuple[str, str, str]]:
+    """Each package that uv chose, its version, and the packages that need it."""
+    return re.findall(r"(?m)^([\w.-]+)==(\S+)(?: +# via (.*))?", answer) if answer.startswith("#") else []
+
+
+def write_brings(path: Path, answers: Iterable[tuple[Case, str]]) -> None:
+    """Adds what uv installed for each package whose releases the matrix does not hold."""
+    text = path.read_text()
+    brings = defaultdict(set, {name: set(names.split()) for name, names in tomli.loads(text).items()})
+    for case, answer in answers:
+        for name, _, users in read_pins(answer):
+            brings[name] |= set()
+            for user in filter(None, users.split(", ")):
+                brings[user].add(name)
+        for one in map(parse_requirement, case.lines if read_pins(answer) else ()):
+            brings |= {f"{one.name}[{extra}]": set() for extra in one.extras if one.name in brings}
+    names = [name for name in sorted(brings) if not load_matrix().full_catalog(name.partition("[")[0])]
+    rows = "".join(f'"{name}" = "{" ".join(sorted(brings[name]))}"\n' for name in names)
+    path.write_text(text.partition("\n\n")[0] + "\n\n" + rows)
+
+
 def predict(case: Case) -> Facts:
     requirements = tuple(parse_requirement(line, Location(case.path)) for line in case.lines)
     install = Install(requirements, installer="uv")
     return predict_install(Facts(installs=(install,), values={Key.PYTHON: Fact(case.python)}), load_matrix())
 
 
-def score(case: Case, answer: dict[str, str] | str, counts: Counter[str]) -> Iterator[str]:
+def score(case: Case, answer: str, counts: Counter[str]) -> Iterator[str]:
     """Adds one case to the counts, and describes each difference."""
     facts = predict(case)
     refusals = [one for one in facts.observations if one.rule_id == "unsatisfiable"]
-    if isinstance(answer, str):
+    pins = {name: version for name, version, _ in read_pins(answer)}
+    if not pins:
         if "No solution found" not in answer or "403 Forbidden" in answer:
             counts["inputs that uv left undecided"] += 1
             return
@@ -134,12 +166,16 @@ def score(case: Case, answer: dict[str, str] | str, counts: Counter[str]) -> Ite
             yield "missed: " + " ".join(answer.partition("dependencies")[2].split())[:400]
         return
     counts["inputs that uv resolves"] += 1
-    if refusals:
+    platform = Platform(case.python)
+    if unbuilt := [name for name in pins if fails_to_build(name, pins[name], platform, load_matrix())]:
+        counts["  with a release whose build fails"] += 1  # uv was not asked to build it
+        counts["  with a release whose build fails, and flagged"] += bool(refusals)
+    if refusals := [one for one in refusals if not set(one.subjects) & set(unbuilt)]:
         counts[f"  wrongly flagged as {refusals[0].max_severity}"] += 1
         yield f"wrongly refused: {refusals[0].summary}: {refusals[0].detail}"
     differences = []
     for name in load_matrix().packages:
-        package, real = facts.packages.get(name), answer.get(name)
+        package, real = facts.packages.get(name), pins.get(name)
         if package and package.version:
             is_equal = normalise_version(package.version) == normalise_version(real or "")
             counts[f"versions {package.basis}"] += 1
@@ -148,6 +184,10 @@ def score(case: Case, answer: dict[str, str] | str, counts: Counter[str]) -> Ite
         elif real:
             counts["versions that uv installs and we leave open"] += 1
             differences.append(f"{name} is left open")
+    if (contents := list_contents(facts.installs, facts.packages, load_matrix())) is not None:
+        counts["  whose whole content is taken as known"] += 1
+        counts["  whose whole content is taken as known, but is not"] += bool(pins.keys() - contents)
+        yield from (f"{name} is not foreseen" for name in sorted(pins.keys() - contents))
     counts["  with no difference"] += not differences
     yield from differences
 
@@ -157,6 +197,7 @@ def main() -> None:
     parser.add_argument("checkouts", nargs="+", type=Path)
     parser.add_argument("--keep", type=Path, default=Path(".harvest/predictions"), help="for uv's answers")
     parser.add_argument("--seen", nargs="+", type=Path, default=[], help="checkouts whose files are left out")
+    parser.add_argument("--brings", type=Path, help="matrix/brings.toml, to add what uv installed to it")
     args = parser.parse_args()
     seen = {case.key for checkout in args.seen for case in list_cases(checkout)}
     cases: dict[str, Case] = {}
@@ -166,9 +207,12 @@ def main() -> None:
     counts: Counter[str] = Counter(inputs=len(cases))
     with ThreadPoolExecutor(6) as pool:
         answers = pool.map(Resolver(args.keep.absolute()).resolve, cases.values())
-        for case, answer in zip(cases.values(), answers, strict=True):
-            if differences := list(score(case, answer, counts)):
-                print(f"{case.path} on {case.python}: {'; '.join(differences)}", flush=True)
+        answered = list(zip(cases.values(), answers, strict=True))
+    for case, answer in answered:
+        if differences := list(score(case, answer, counts)):
+            print(f"{case.path} on {case.python}: {'; '.join(differences)}")
+    if args.brings:
+        write_brings(args.brings, answered)
     print(
         "".join(
             f"\n{count:6} {what}" for what, count in sorted(counts.items(), key=lambda item: item[0].strip())

@@ -27,6 +27,7 @@ from envdoctor.knowledge.masks import (
     union,
 )
 from envdoctor.model.facts import Install, Package, Requirement
+from envdoctor.resolve.installers import Need
 from envdoctor.resolve.problem import REQUESTED, REQUIRES, Incompatibility, Reason, Terms, rule_out
 from envdoctor.rules.builds import is_index_build, name_index_build
 from envdoctor.rules.infer import is_cuda_library
@@ -129,6 +130,22 @@ class CandidateSet:
                 pinned_by[owner] = pinned_by.get(owner, NO_CHOICE) | asking[owner]
             if refused := asking.get(name, self.domains[name]) & ~choices_of(admitted):
                 self.declared.append(Incompatibility({**asking, name: refused}, reason))
+
+    def list_needs(self, node: str, choice: Choices) -> list[Need]:
+        """What one release, or an extra of it such as "ray[default]", asks of the packages that may be chosen."""
+        owner, _, extra = node.removesuffix("]").partition("[")
+        needs = [Need(owner, "==", choice, choice)] if extra else []
+        release, platform_bit = releases_of(choice), 1 << self.platform.position
+        for row in self.catalogs[owner].list_requirements([extra]):
+            if row.declared_by & release and row.platforms & platform_bit and row.name in self.domains:
+                is_free = row.name in self._unbound or row.admitted is None
+                admitted = self.catalogs[row.name].everything if is_free else row.admitted or NO_RELEASES
+                names = {row.name, *(f"{row.name}[{each}]" for each in row.extras)} - {node}
+                specifier, declared_by = "" if is_free else row.specifier, choices_of(row.declared_by)
+                needs += [
+                    Need(name, specifier, choices_of(admitted), declared_by) for name in sorted(names)[::-1]
+                ]
+        return needs if self._reach else []
 
     def request(self, requirement: Requirement, *, required: bool = True) -> Incompatibility:
         """Forbids what is outside the requirement's range. If `required`, the package must be installed too."""

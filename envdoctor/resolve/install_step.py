@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 
 from envdoctor.knowledge import versions
@@ -21,13 +21,13 @@ from envdoctor.resolve.candidates import (
     is_release,
     pinned_version,
 )
+from envdoctor.resolve.installers import Need, Request, UvSearch, follow_pip, has_upper_bound
 from envdoctor.resolve.problem import Incompatibility, Terms, list_broken, rule_out
 from envdoctor.resolve.solver import Search, solve
 from envdoctor.rules.builds import UNKNOWN_BUILD, find_torch_index_build, name_index_build
 from envdoctor.rules.infer import is_cuda_library, read_exact_version, select_build_dependencies
 
 Packages = Mapping[str, Package]
-_REFUSALS = 5
 
 
 def choose_as_installer(
@@ -42,10 +42,6 @@ def choose_as_installer(
         search.complete(order, choose)
 
     return solve(candidates.domains, incompatibilities, strategy)
-
-
-def has_upper_bound(specifier: str) -> bool:
-    return any(operator in specifier for operator in ("<", "==", "~="))
 
 
 class InstallStep:
@@ -152,56 +148,74 @@ class InstallStep:
                 yield rule_out(name, ~held & ~ABSENT, f"is not on PyTorch's {' or '.join(builds)} index")
 
     def solve(self) -> Terms | None:
-        """Also fills `disputed`: when one request must go back to suit another, installers differ on which does."""
-        if (chosen := self._choose(())) is None:
+        """Also fills `disputed`: where requests limit each other, installers differ on which one goes back."""
+        request = self._build_request()
+        if (by_pip := self._choose(follow_pip(request))) is None:
             return None
-        unpinned = [
-            name for name in self._roots if name not in self.pins and chosen[name] != self.kept.get(name)
+        if self._install.prerelease:  # the requirements of a pre-release are not known
+            self.disputed = self.find_affected(by_pip, set(self._list_behind_prerelease(by_pip)))
+        if self._install.installer == "pip":
+            return by_pip
+        tried = UvSearch(request).follow()
+        is_same = all(choice == by_pip.get(name, choice) for name, choice in tried.items())
+        by_uv = by_pip if is_same else self._choose(tried) or by_pip
+        self.disputed |= {name for name in by_pip if by_pip[name] != by_uv[name]}
+        return by_uv if self._install.installer == "uv" else by_pip
+
+    def _list_behind_prerelease(self, chosen: Terms) -> Iterator[str]:
+        for name, choice in chosen.items():
+            allowed = choices_of(self.candidates.catalogs[name].prereleases) & self.candidates.domains[name]
+            if choice != ABSENT and allowed > choice:
+                yield name
+
+    def _choose(self, tried: Terms) -> Terms | None:
+        order = [*(name for name in tried if "[" not in name), *self.candidates.domains]
+        limits = [*self._unavailable, *self._limits]
+        return choose_as_installer(self.candidates, limits, order, {**self.kept, **tried})
+
+    def _build_request(self) -> Request:
+        candidates = self.candidates
+        offered = {name: choices & ~ABSENT for name, choices in candidates.domains.items()}
+        for terms, _ in self._limits:
+            if len(terms) == 1:
+                ((name, refused),) = terms.items()
+                offered[name] &= ~refused
+        other_python = {}
+        for name, catalog in candidates.catalogs.items():
+            kept = self.kept.get(name, NO_CHOICE)
+            offered[name] &= choices_of(~(catalog.yanked | catalog.prereleases)) | kept
+            other_python[name] = offered[name] & choices_of(~catalog.supports_python(self._platform))
+            offered[name] &= choices_of(catalog.installable(self._platform, compiling=True))
+        needs = [
+            Need(name, one.specifier, self._roots[one.name] & ~candidates.request(one).terms[one.name])
+            for one in self._install.requirements
+            for name in (one.name, *(f"{one.name}[{extra}]" for extra in one.extras))
         ]
-        behind = {name: self._list_newer(name, chosen[name]).bit_count() for name in unpinned}
-        if not any(behind.values()) or len(unpinned) == 1:
-            return chosen
-        is_pip = self._install.installer == "pip"  # it keeps the order of the request
-        tried = [chosen, chosen if is_pip else self._choose(unpinned[::-1]) or chosen]
-        far_behind = [name for name in behind if behind[name] >= _REFUSALS]
-        # pip starts with the ranges that have an upper bound, which these mostly have.
-        urgent = [name for name in self._matrix.policy["stack"] if name in far_behind]
-        tried.append((self._choose(urgent) if urgent else None) or chosen)
-        chosen = self._reorder_as_uv(chosen, far_behind) if self._install.installer == "uv" else tried[-1]
-        self.disputed = {name for name in chosen if any(other[name] != chosen[name] for other in tried)}
-        return chosen
+        return Request(needs, functools.cache(candidates.list_needs), offered, other_python, self.kept)
 
-    def _reorder_as_uv(self, chosen: Terms, far_behind: list[str]) -> Terms:
-        """After some releases of a package refuse an earlier choice, uv puts the package first and that one last."""
-        order = list(self.candidates.domains)
-        for name in far_behind:
-            newest = next(split(self._list_newer(name, chosen[name])), chosen[name])
-            broken = list_broken(self.candidates.declared, {**chosen, name: newest})
-            others = {other for one in broken if name in one.terms for other in one.terms} - self.pins.keys()
-            if culprits := [other for other in order[: order.index(name)] if other in others]:
-                first = order.index(culprits[0])
-                later = (other for other in order[first:] if other != name and other not in culprits)
-                order = [*order[:first], name, *later, *culprits]
-                chosen = self._choose(order) or chosen
-        return chosen
+    def list_built(self, chosen: Terms) -> Iterator[str]:
+        """The packages that the step builds from source, because no index has a wheel of them."""
+        for name, choice in chosen.items():
+            if choice in (ABSENT, self.kept.get(name)):
+                continue
+            if not choice & choices_of(self.candidates.catalogs[name].with_wheel(self._platform)):
+                line = self.requested.get(name)
+                if not (line and line.url) and not self._source(name).may_hold_more:
+                    yield name
 
-    def _choose(self, first: Sequence[str]) -> Terms | None:
-        order = [*first, *self.candidates.domains]
-        return choose_as_installer(self.candidates, [*self._unavailable, *self._limits], order, self.kept)
-
-    def _list_newer(self, name: str, choice: Choices) -> Choices:
-        """The releases in the requested range that the installer passed over because of another package."""
-        catalog = self.candidates.catalogs[name]
-        usable = catalog.installable(self._platform, compiling=True) & ~catalog.yanked & ~catalog.prereleases
-        usable &= catalog.until(self._install.cutoff_of(name) or "9")
-        return self._roots[name] & choices_of(usable) & ~Choices(2 * choice - 1)
-
-    def builds(self, name: str, chosen: Terms) -> bool:
-        """Whether the step builds the package from source, because no index has a wheel of it."""
-        choice, line = chosen.get(name, ABSENT), self.requested.get(name)
-        if choice in (ABSENT, self.kept.get(name)) or (line and line.url) or self._source(name).may_hold_more:
-            return False
-        return bool(choice & choices_of(self.candidates.catalogs[name].source_only))
+    def list_unbounded(self, chosen: Terms, names: Iterable[str]) -> set[str]:
+        """Those of these packages whose newest release neither the request nor a pinned package rules out."""
+        needs = [
+            need for name in self.pins.keys() & chosen.keys() for need in self._list_needs(name, chosen[name])
+        ]
+        unbounded = chosen.keys() & names
+        for name, specifier, *_ in chain(needs, self._install.requirements):
+            if name in unbounded and has_upper_bound(specifier):
+                catalog = self.candidates.catalogs[name]
+                newest = next(split(choices_of(catalog.everything & ~catalog.prereleases)))
+                if choices_of(catalog.matching(specifier)) < newest:
+                    unbounded.remove(name)
+        return unbounded
 
     def find_affected(self, chosen: Terms, names: set[str]) -> set[str]:
         """These packages, and those whose version follows from the release that one of them gets."""

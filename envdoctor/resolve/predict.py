@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import bisect
 import functools
 
 from envdoctor.knowledge import versions
-from envdoctor.knowledge.catalog import PYTHONS, Catalog, Platform
+from envdoctor.knowledge.catalog import PYTHONS, Platform
 from envdoctor.knowledge.hardware import cuda_of_local
-from envdoctor.knowledge.indexes import find_source
 from envdoctor.knowledge.loader import Matrix
 from envdoctor.knowledge.markers import applies
 from envdoctor.knowledge.masks import ABSENT, choices_of
@@ -27,9 +25,17 @@ from envdoctor.model.facts import (
 from envdoctor.model.keys import Key
 from envdoctor.redaction import redact_url
 from envdoctor.resolve.candidates import is_foreign, is_release, pinned_version
-from envdoctor.resolve.install_step import InstallStep, has_upper_bound
+from envdoctor.resolve.install_step import InstallStep
+from envdoctor.resolve.installers import has_upper_bound
 from envdoctor.resolve.preinstalled import list_preinstalled
 from envdoctor.resolve.problem import Terms
+from envdoctor.resolve.refusals import (
+    Refusal,
+    find_build_failure,
+    find_refusal,
+    list_contradictions,
+    report_refusal,
+)
 from envdoctor.rules.infer import infer_hardware, platform_of
 from envdoctor.wording import format_list
 
@@ -41,12 +47,10 @@ def predict_install(facts: Facts, matrix: Matrix) -> Facts:
     for python in _list_pythons(facts, matrix):
         platform, cuda = platform_of(target, python), target.text(Key.DRIVER_CUDA) or ""
         attempt = _predict(facts.installs, given, platform, cuda, matrix)
-        if not attempt.failed_step and not attempt.compiles:
+        if not any(attempt.obstacles):
             return attempt.finish(facts)
         attempts.append(attempt)
-    return min(attempts, key=lambda attempt: (attempt.failed_step is not None, attempt.compiles)).finish(
-        facts
-    )
+    return min(attempts, key=lambda attempt: attempt.obstacles).finish(facts)
 
 
 def _list_pythons(facts: Facts, matrix: Matrix) -> list[str]:
@@ -60,13 +64,6 @@ def _list_pythons(facts: Facts, matrix: Matrix) -> list[str]:
         one for one in PYTHONS if any(versions.satisfies(f"{one}.{patch}", allowed) for patch in range(30))
     ]
     return [one for one in usual if one in fitting] or fitting or usual
-
-
-def _list_nearest(catalog: Catalog, version: str, hollow: str | None) -> list[str]:
-    """The releases on each side of a version that the index lacks."""
-    usable = [one for one in catalog.versions if not versions.is_development(one) and one != hollow]
-    at = bisect.bisect_left(usable, versions.numbers(version), key=versions.numbers)
-    return usable[max(at - 1, 0) : at + 1]
 
 
 @functools.lru_cache(maxsize=256)  # the stacks of a repository often start with the same steps
@@ -101,46 +98,48 @@ class _Prediction:
         self._has_unknown_limits = False  # something was installed whose requirements are not known
         self._capped: set[str] = set()  # those that another build of a known package may hold back
         self._has_unpinned = False
-        self.failed_step: InstallStep | None = None
-        self.compiles = False  # a pinned release has no wheel for this Python
+        self._failed_step: InstallStep | None = None
+        self._has_failed_build = False
+        self._compiles = False  # a pinned release has no wheel for this Python
         self._steps = 0
         self._has_image = any(not install.installer for install in installs)  # no command names its content
         for install in installs:
-            if not self.failed_step:  # a build stops at the step that fails
+            if not self._failed_step:  # a build stops at the step that fails
                 self._steps += 1
                 self._run(install)
+
+    @property
+    def obstacles(self) -> tuple[bool, ...]:
+        """What another Python may avoid, the most severe first."""
+        return self._failed_step is not None, self._has_failed_build, self._compiles
 
     def finish(self, given: Facts) -> Facts:
         observations, unchecked = (
             [*given.observations, *self._observations],
             [*given.unchecked, *self._unchecked],
         )
-        if self.failed_step:
-            observations.append(self.failed_step.failure)
+        if self._failed_step:
+            observations.append(self._failed_step.failure)
         if self._outside:
             unchecked.append(Unchecked(format_list(list(self._outside), most=6), "outside the matrix"))
         if self._has_unpinned and not given.text(Key.PYTHON):
             why = f"none was stated: unpinned versions are those for {self._platform.python}"
             unchecked.append(UnstatedTarget("Python", why))
         was_partial = given.packages and given.completeness != "all"
+        may_install = None
+        if given.code and not (was_partial or self._failed_step):
+            from envdoctor.resolve.contents import list_contents
+
+            may_install = list_contents(given.installs, self._packages, self._matrix)
         return given._replace(
-            packages={
-                name: one for name, each in self._packages.items() if (one := self._select_reported(each))
-            },
+            may_install=may_install,
+            packages=dict(self._packages),
             completeness="partial"
-            if was_partial or self.failed_step or self._has_unknown_limits or self._capped
+            if was_partial or self._failed_step or self._has_unknown_limits or self._capped
             else "predicted",
             observations=tuple(observations),
             unchecked=tuple(unchecked),
         )
-
-    def _select_reported(self, package: Package) -> Package | None:
-        """A neighbour's predicted version serves the prediction, but is not certain enough for the rules."""
-        if package.basis == "stated" or package.name in self._matrix.packages or package.name in self._given:
-            return package
-        if self._matrix.policy["hollow"].get(package.name) == package.version:
-            return package
-        return Package(package.name, origin=package.origin) if package.name in self._outside else None
 
     def _run(self, install: Install) -> None:
         requirements, limits, overrides = (
@@ -155,6 +154,7 @@ class _Prediction:
         requirements = [replaced.get(one.name, one)._replace(extras=one.extras) for one in requirements]
         self._note_unchecked(requirements)
         requirements = [one for one in requirements if one.name and not self._is_satisfied(one, install)]
+        self._check_lines(requirements, install)
         others = (one for one in requirements if is_foreign(one, self._matrix, self._matrix.full_catalog))
         foreign = {one.name: self._take_as_written(one, install) for one in others}
         self._packages.update(foreign)
@@ -188,8 +188,6 @@ class _Prediction:
 
     def _take_as_written(self, one: Requirement, install: Install) -> Package:
         """A requested package that is not a release of the default index, or whose releases are not known."""
-        if not one.url:
-            self._check_published(one, install)
         if self._limits_others(one.name) and not one.is_expanded:
             self._add_unknown_limits(one)
         build = (
@@ -216,32 +214,23 @@ class _Prediction:
     def _limits_others(self, name: str) -> bool:
         return name in self._matrix.policy["constraining"] or name in self._matrix.policy["main_packages"]
 
-    def _check_published(self, one: Requirement, install: Install) -> None:
-        catalog, pin = self._matrix.full_catalog(one.name), pinned_version(one)
-        if not (catalog and catalog.lists_all and pin) or catalog.position(pin) is not None:
-            return
-        if catalog.is_newer(pin) and pin not in self._matrix.policy["withdrawn"].get(one.name, ()):
-            return
-        if find_source(one.name, install, self._matrix.hardware.indexes).may_hold_more:
-            return
-        # A list of installed packages often names a build from source, which an earlier command provides.
-        may_be_installed = self._has_unknown_limits or (
-            not install.installer and versions.is_development(pin)
-        )
-        nearest = _list_nearest(catalog, pin, self._matrix.policy["hollow"].get(one.name))
-        self._observations.append(
-            Observation(
-                "unsatisfiable",
-                f"{one.spelled} cannot be installed",
-                (one.name,),
-                (one.origin,) if one.origin else (),
-                f"The package index has no {one.name} {pin}: it was withdrawn, or never published.",
-                f"Pin {' or '.join(nearest)} instead."
-                if nearest
-                else "Remove it, or install it from its source.",
-                "warning" if may_be_installed else "error",
+    def _check_lines(self, requirements: list[Requirement], install: Install) -> None:
+        refused: dict[Refusal, list[Requirement]] = {}
+        for one in requirements:
+            had = self._packages.get(one.name)
+            if not (had and had.version == pinned_version(one) is not None):
+                if refusal := find_refusal(one, install, self._platform, self._matrix):
+                    refused.setdefault(refusal, []).append(one)
+        for one, refusal in list_contradictions([one for one in requirements if one.name in self._outside]):
+            refused.setdefault(refusal, []).append(one)
+        for refusal, lines in refused.items():
+            # A list of installed packages often names a special build, which an earlier command provides.
+            pins = (pinned_version(one) or "" for one in lines)
+            is_special = any(versions.is_development(pin) or versions.local(pin) for pin in pins)
+            may_be_installed = self._has_unknown_limits or (is_special and not install.installer)
+            self._observations.append(
+                report_refusal(refusal, lines, is_certain=refusal.is_certain or not may_be_installed)
             )
-        )
 
     def _resolve(self, install: Install, foreign: dict[str, Package]) -> None:
         installed, elsewhere = tuple(self._packages.items()), tuple(foreign.items())
@@ -256,7 +245,7 @@ class _Prediction:
             others = tuple(one for one in install.requirements if one.name not in foreign)
             self._resolve(install._replace(requirements=others), foreign)
         elif chosen is None:
-            self.failed_step = step
+            self._failed_step = step
             for name, pin in step.pins.items():
                 if name in step.requested:
                     self._packages[name] = Package(name, pinned_version(pin), pin.origin)
@@ -268,11 +257,27 @@ class _Prediction:
         else:
             had_torch = "torch" in self._packages
             self._record(step, chosen)
-            for name in self._matrix.policy["built_with_torch"] if install.installer == "pip" else ():
-                if step.builds(name, chosen):
-                    self._check_build(self._packages[name], install, had_torch=had_torch)
+            for package in (
+                self._packages[name] for name in step.list_built(chosen) if name in self._packages
+            ):
+                if package.name in self._matrix.policy["built_with_torch"]:
+                    self._check_torch_for_build(package, install, had_torch=had_torch)
+                else:
+                    self._check_build(package, install)
 
-    def _check_build(self, package: Package, install: Install, *, had_torch: bool) -> None:
+    def _check_build(self, package: Package, install: Install) -> None:
+        name, version = package.name, package.version or ""
+        if refusal := find_build_failure(name, version, install, self._platform, self._matrix):
+            self._has_failed_build = True
+            line = Requirement(name, f"=={version}", origin=package.origin)
+            is_certain = package.basis != "guessed" and not self._has_unknown_limits
+            self._observations.append(report_refusal(refusal, [line], is_certain=is_certain))
+
+    def _check_torch_for_build(self, package: Package, install: Install, *, had_torch: bool) -> None:
+        if install.installer not in ("pip", "uv") or (
+            install.no_build_isolation and install.installer == "uv"
+        ):
+            return
         if had_torch and install.no_build_isolation:
             return
         if install.no_build_isolation:
@@ -282,10 +287,11 @@ class _Prediction:
         else:
             why = "without --no-build-isolation"
             in_image = package.origin is not None and "dockerfile" in package.origin.path.lower()
-            is_certain = not (had_torch and (in_image or self._has_image or "pip" in self._packages))
+            may_be_old_pip = in_image or self._has_image or "pip" in self._packages
+            is_certain = install.installer == "uv" or not (had_torch and may_be_old_pip)
         severity: Severity = "error" if is_certain and not self._has_unknown_limits else "warning"
         origins = (package.origin,) if package.origin else ()
-        summary = f"pip cannot build {package.name} {why}"
+        summary = f"{install.installer} cannot build {package.name} {why}"
         self._observations.append(
             Observation("build-without-torch", summary, (package.name,), origins, max_severity=severity)
         )
@@ -294,11 +300,10 @@ class _Prediction:
         catalogs = step.candidates.catalogs
         unread = (name for name, choice in chosen.items() if choice & choices_of(catalogs[name].unread))
         self._has_unknown_limits |= any(map(self._limits_others, unread))
-        guessed = (
-            set(chosen)
-            if self._has_unknown_limits
-            else step.disputed | step.find_affected(chosen, self._capped)
-        )
+        limited = self._capped
+        if self._has_unknown_limits:
+            limited = limited.union(self._matrix.policy["stack"], self._matrix.policy["often_limited"])
+        guessed = step.disputed | step.find_affected(chosen, step.list_unbounded(chosen, limited))
         packages = list(step.list_packages(chosen, guessed))
         if any(package.name in NCCL_WHEELS for package in packages):  # it overwrites the other wheels' file
             for name in self._packages.keys() & NCCL_WHEELS:
@@ -314,7 +319,7 @@ class _Prediction:
                 continue
             catalog = step.candidates.catalogs[name]
             release = catalog.matching(pin.specifier)
-            self.compiles |= not release & catalog.installable(self._platform)
+            self._compiles |= not release & catalog.installable(self._platform)
             if chosen and release & catalog.yanked and name in self._matrix.policy["stack"]:
                 summary = f"{name} {pinned_version(pin)} was yanked"
                 origins = (pin.origin,) if pin.origin else ()

@@ -83,6 +83,8 @@ def _list_dependencies(packages: Mapping[str, Package]) -> Iterator[tuple[Packag
 def _conflicts(found: Package, need: Dependency, matrix: Matrix) -> bool:
     if not need.specifier or found.version is None or found.basis == "implied":
         return False
+    if found.basis != "stated" and found.name not in matrix.packages:
+        return False  # the prediction chose it to fit
     return (
         need.specifier != f"=={found.version}"
         and matrix.admits(need.name, found.version, need.specifier) is False

@@ -139,6 +139,8 @@ def test_a_later_framework_of_unknown_requirements_may_replace_transformers(run)
         ("pip install torch==2.6.0\npip install flash-attn", "error"),
         ("pip install numpy\npip install flash-attn --no-build-isolation", "error"),
         ("pip install flash-attn --no-build-isolation", "warning"),
+        ("uv pip install torch==2.6.0\nuv pip install flash-attn", "error"),
+        ("uv pip install torch==2.6.0\nuv pip install flash-attn --no-build-isolation", None),
         ("pip install pip==24.0 torch==2.6.0\npip install flash-attn", "warning"),
         (
             "pip install torch==2.6.0\npip install flash-attn --no-build-isolation\npip install flash-attn",
