@@ -47,3 +47,51 @@ def test_the_fix_for_pkg_resources_holds_setuptools_back(check, envdoctor, tmp_p
 def test_a_library_that_cannot_load_matters_only_if_it_is_imported(check, code, expected):
     found = check(code, PINS + "matplotlib==3.7.1").get("numpy2-old-matplotlib")
     assert (found and found["severity"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("code", "pins", "advice", "expected"),
+    [
+        ("import einops", "", "", "error"),
+        ("import einops", "einops", "", None),
+        ("import yaml", "", "", None),  # transformers brings it
+        ("import einops", "", "You also need to install einops.", None),
+        ("try:\n    import einops\nexcept ImportError:\n    pass", "", "", None),
+        ("import einops", "some-unknown-package", "", None),
+        ("import a_module_of_no_known_package", "", "", None),
+    ],
+)
+def test_an_import_that_nothing_installs(check, code, pins, advice, expected):
+    found = check(code, PINS + pins, advice=advice).get("code-not-installed")
+    assert (found and found["severity"]) == expected
+
+
+def test_the_imports_of_own_modules_count(check):
+    found = check("import helpers", helpers="import cv2")["code-not-installed"]
+    assert (found["subjects"], found["locations"][0]["path"]) == (["opencv-python-headless"], "helpers.py")
+
+
+@pytest.mark.parametrize(("pin", "expected"), [("openai==1.50.0", "error"), ("openai==0.28.1", None)])
+def test_a_name_that_a_helper_package_removed(check, pin, expected):
+    found = check("from openai import openai_object", PINS + pin).get("code-needs-release")
+    assert (found and found["severity"]) == expected
+
+
+FLASH = "pip install flash-attn --no-build-isolation"
+
+
+@pytest.mark.parametrize(
+    ("steps", "python", "expected"),
+    [
+        (f"pip install torch==2.6.0\n{FLASH}", "3.10", ["build-without-psutil"]),
+        (f"pip install torch==2.6.0\n{FLASH}", "3.9", []),
+        (f"pip install torch==2.6.0 psutil\n{FLASH}", "3.10", []),
+        (f"pip install torch==2.6.0 accelerate==1.6.0\n{FLASH}", "3.10", []),
+        (f"pip install torch==2.6.0\nMAX_JOBS=4 {FLASH}", "3.10", []),
+        (FLASH, "3.10", ["build-without-torch"]),
+        (f"pip install torch==2.1.2 psutil\n{FLASH}", "3.10", ["torch-extensions-need-pkg-resources"]),
+    ],
+)
+def test_a_build_without_isolation_has_only_the_earlier_steps(check, steps, python, expected):
+    found = check("", "numpy<2", create=f"{CONDA.format(python)}\n{steps}")
+    assert [rule for rule, each in found.items() if each["severity"] == "error"] == expected

@@ -157,6 +157,10 @@ def judge_stack(facts: Facts, matrix: Matrix, config: Config = _NO_CONFIG) -> tu
         from envdoctor.resolve.predict import predict_install
 
         installed = predict_install(facts, matrix)
+        if any(install.no_build_isolation for install in facts.installs):
+            from envdoctor.resolve.build_needs import check_build_needs
+
+            installed = check_build_needs(facts, installed, matrix)
     report = evaluate(installed, matrix)
     kept, ignored = _apply_ignores(report.findings, config)
     if facts.assumption or (facts.installs and report.fails() and not facts.text(Key.PYTHON)):

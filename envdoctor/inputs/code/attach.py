@@ -10,7 +10,7 @@ from typing import NamedTuple
 from envdoctor.inputs.code.collect import CodeCollector
 from envdoctor.inputs.code.files import PythonFile, Repository
 from envdoctor.inputs.code.guards import least_certain
-from envdoctor.inputs.code.imports import add_import_facts, read_install_advice
+from envdoctor.inputs.code.imports import add_import_facts, read_build_settings, read_install_advice
 from envdoctor.inputs.discovery.folders import folders_above, list_script_folders
 from envdoctor.inputs.discovery.pairing import find_core_requests
 from envdoctor.inputs.documents import Document
@@ -157,6 +157,8 @@ class CodeAssigner:
         source = next((path for path, each in self._sources if facts.label.startswith(each.label)), pins)
         source = pins if pins in self._source_paths else source if self._sources else ""
         code = self._collect(source, tuple(self._list_launches(source, facts)))
+        if settings := read_build_settings(facts):
+            code = code._replace(install_advice=code.install_advice + settings)
         errors = (
             self._repository.open(path).error
             for path, file in code.files.items()

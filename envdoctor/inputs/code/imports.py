@@ -24,13 +24,20 @@ def add_import_facts(facts: Facts, code: Code) -> Facts:
     return facts._replace(values={**facts.values, **values}, known_unset=facts.known_unset | {IMPORTS})
 
 
+def read_build_settings(facts: Facts) -> str:
+    """The lines that set MAX_JOBS beside a build without isolation, in lower case."""
+    builds = (one for install in facts.installs if install.no_build_isolation for one in install.requirements)
+    texts = map(reread_text, sorted({one.origin.path for one in builds if one.origin}))
+    return "".join(f"\n{line.lower()}" for text in texts for line in text.split("\n") if "MAX_JOBS" in line)
+
+
 def read_install_advice(paths: Iterable[str]) -> str:
     """What the READMEs above these files say about installing, in lower case. People follow prose too."""
     folders = {folder for path in paths for folder in list_enclosing_folders(os.path.dirname(path))}
     parts = []
     for path in sorted(os.path.join(folder, name) for folder in folders for name in _READMES):
         text = reread_text(path).lower()
-        parts += [line for line in text.split("\n") if "install" in line or "安装" in line]
+        parts += [line for line in text.split("\n") if re.search("install|安装|max_jobs", line)]
         sections = "".join(text.split("```")[::2]).split("\n#")
         parts += [each for each in sections if _ABOUT_INSTALLING.search(each.partition("\n")[0])]
     return "\n".join(parts)
