@@ -165,6 +165,26 @@ def test_the_command_line_outranks_its_recipe(project):
     assert "flag" in job.known_unset
 
 
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        (
+            "adapter: qlora\nsample_packing: true\nflash_attention: true\n",
+            {"peft": True, "packing": True, "attention": "flash_attention_2"},
+        ),
+        (
+            "adapter:\nrl: grpo\ntrl:\n  use_vllm: true\n",
+            {"method": "grpo", "peft": None, "use_vllm": True},
+        ),
+    ],
+)
+@pytest.mark.parametrize("command", ["axolotl train", "accelerate launch -m axolotl.cli.train"])
+def test_an_axolotl_recipe_gives_its_settings(project, command, lines, expected):
+    (project / "r.yaml").write_text(f"base_model: Qwen/Qwen3-8B\n{lines}")
+    expected = {**expected, "framework": "axolotl", "model": "Qwen/Qwen3-8B"}
+    assert values(only_job(f"{command} r.yaml"), expected) == expected
+
+
 def test_a_recipe_that_cannot_be_read_is_listed(project):
     (project / "bad.yaml").write_text("a: [")
     facts = read_launch("swift sft bad.yaml\nswift sft --deepspeed gone.json", ScriptFiles("run.sh"))
