@@ -18,7 +18,6 @@ from importlib.metadata import PathDistribution
 from pathlib import Path
 from typing import NamedTuple
 
-import tomli
 from uv import find_uv_bin
 
 from envdoctor.errors import InputError
@@ -32,6 +31,7 @@ from envdoctor.model.keys import Key
 from envdoctor.resolve.contents import list_contents
 from envdoctor.resolve.predict import predict_install
 from envdoctor.resolve.refusals import fails_to_build
+from matrix.harvest.brings import read_brings, write_brings
 
 PYTHONS = ("3.10", "3.11", "3.12")
 MOST_PER_CHECKOUT = 6
@@ -129,20 +129,18 @@ def read_pins(answer: str) -> list[tuple[str, str, str]]:
     return re.findall(r"(?m)^([\w.-]+)==(\S+)(?: +# via (.*))?", answer) if answer.startswith("#") else []
 
 
-def write_brings(path: Path, answers: Iterable[tuple[Case, str]]) -> None:
+def add_brings(path: Path, answers: Iterable[tuple[Case, str]]) -> None:
     """Adds what uv installed for each package whose releases the matrix does not hold."""
-    text = path.read_text()
-    brings = defaultdict(set, {name: set(names.split()) for name, names in tomli.loads(text).items()})
+    brings = defaultdict(set, read_brings(path))
     for case, answer in answers:
         for name, _, users in read_pins(answer):
             brings[name] |= set()
             for user in filter(None, users.split(", ")):
                 brings[user].add(name)
         for one in map(parse_requirement, case.lines if read_pins(answer) else ()):
-            brings |= {f"{one.name}[{extra}]": set() for extra in one.extras if one.name in brings}
-    names = [name for name in sorted(brings) if not load_matrix().full_catalog(name.partition("[")[0])]
-    rows = "".join(f'"{name}" = "{" ".join(sorted(brings[name]))}"\n' for name in names)
-    path.write_text(text.partition("\n\n")[0] + "\n\n" + rows)
+            for extra in one.extras if one.name in brings else ():
+                brings[f"{one.name}[{extra}]"] |= set()
+    write_brings(path, brings, load_matrix().section("full"))
 
 
 def predict(case: Case) -> Facts:
@@ -212,7 +210,7 @@ def main() -> None:
         if differences := list(score(case, answer, counts)):
             print(f"{case.path} on {case.python}: {'; '.join(differences)}")
     if args.brings:
-        write_brings(args.brings, answered)
+        add_brings(args.brings, answered)
     print(
         "".join(
             f"\n{count:6} {what}" for what, count in sorted(counts.items(), key=lambda item: item[0].strip())

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from envdoctor.errors import EnvdoctorError, InputError
 from matrix.harvest import api, api_index, models, options
+from matrix.harvest.brings import harvest_brings, list_now_published
 from matrix.harvest.contents import harvest_aarch64_builds, harvest_contents
 from matrix.harvest.declared import harvest_declared
 from matrix.harvest.index import HarvestError
@@ -23,6 +24,8 @@ _STEPS = (
     "metadata",
     "pins",
     "neighbours",
+    "brings",
+    "absent",
     "contents",
     "aarch64",
     "links",
@@ -66,6 +69,7 @@ def _harvest(args: argparse.Namespace) -> None:
     steps = args.step or _STEPS
     store = Store(args.matrix / "releases")
     pool = ThreadPoolExecutor(max(args.jobs, 1))
+    now_published: list[str] = []
     try:
         if "metadata" in steps:
             harvest_declared(packages, store, pool)
@@ -73,6 +77,10 @@ def _harvest(args: argparse.Namespace) -> None:
             harvest_pins(packages, store, pool)
         if "neighbours" in steps:
             harvest_neighbours(args.matrix, args.names or names, store, pool)
+        if "brings" in steps and not args.names:
+            store.failures += harvest_brings(args.matrix / "brings.toml", names, pool)
+        if "absent" in steps and not args.names:
+            now_published = list_now_published(args.matrix / "uninstallable.toml", pool)
         if "contents" in steps:
             harvest_contents(packages, args.sources, store, pool)
         if "aarch64" in steps:
@@ -82,6 +90,8 @@ def _harvest(args: argparse.Namespace) -> None:
     if store.failures:
         raise HarvestError(f"could not read the {', '.join(store.failures)}; run again to retry")
     _derive(args, steps, [package.name for package in packages])
+    if now_published:
+        raise HarvestError(f"the index now has {', '.join(now_published)}; correct uninstallable.toml")
 
 
 def _derive(args: argparse.Namespace, steps: Sequence[str], names: Sequence[str]) -> None:

@@ -162,3 +162,24 @@ def test_a_bad_file_costs_only_itself_and_the_next_run_goes_on(index, tmp_path, 
 def test_a_malformed_package_list_gets_one_message(tmp_path, capsys, listed):
     assert harvest(tmp_path, listed, "metadata") == 2
     assert "packages.toml" in capsys.readouterr().err
+
+
+def test_new_requirements_of_other_packages_are_added_by_name(index, tmp_path):
+    needs = ["trl>=1", "joblib[fast]", 'colorama; sys_platform == "win32"', 'plot; extra == "plot"']
+    publish(index, "2025-01-01", wheel("nltk", "2", requires=needs))
+    publish(index, "2025-02-01", wheel("nltk", "3rc1", requires=["later"]))
+    publish(index, "2025-01-01", wheel("joblib", "1", requires=['gone; extra == "fast"']))
+    (tmp_path / "brings.toml").write_text('# Header\n\n"nltk" = "old"\n"trl" = ""\n')
+
+    assert harvest(tmp_path, "trl = {}", "brings") == 0
+
+    rows = '"joblib" = ""\n"joblib[fast]" = "gone"\n"nltk" = "joblib[fast] old trl"\n'
+    assert (tmp_path / "brings.toml").read_text() == "# Header\n\n" + rows
+
+
+def test_an_absent_name_that_gets_a_release_is_reported(index, tmp_path, capsys):
+    publish(index, "2025-01-01", wheel("cuda", "1"))
+    publish(index, "2025-01-01", wheel("conda", "1"), yanked="broken")
+    (tmp_path / "uninstallable.toml").write_text('[[absent]]\nnames = "conda cuda"')
+    assert harvest(tmp_path, "", "absent") == 1
+    assert "the index now has cuda;" in capsys.readouterr().err

@@ -89,11 +89,11 @@ def compile_full_catalogs(
             table["prereleases"] = 0
     needed = {node: dict.fromkeys(names.split(), -1) for node, names in brings.items()}
     for name, releases in published.items():
-        needed |= _list_needed_names(name, releases)
+        needed |= list_needed_names(name, releases)
     return {"full": dict.fromkeys(tables), "full.brings": needed} | {f"full.{n}": tables[n] for n in tables}
 
 
-def _list_needed_names(owner: str, releases: Sequence[Release]) -> dict[str, dict[str, int]]:
+def list_needed_names(owner: str, releases: Sequence[Release]) -> dict[str, dict[str, int]]:
     """For the package and each of its extras: what it requires, and in which releases."""
     needed: dict[str, dict[str, int]] = defaultdict(lambda: defaultdict(int))
     for (name, _, extras, extra, _), mask in _group_requirements(releases).items():
