@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import fnmatch
+import os
 import re
 import sys
 from collections.abc import Sequence
 
 from envdoctor.commands.pin.types import Correction, PinRequest
 from envdoctor.knowledge import versions
+from envdoctor.knowledge.imports import list_providers
 from envdoctor.knowledge.loader import Matrix
 from envdoctor.knowledge.markers import applies
 from envdoctor.model.facts import Install, Requirement
 from envdoctor.resolve.candidates import pinned_version
 
-_CONDA_BUILD_FOLDER = r"file:///.*_\d{13}/work(/.*)?"
+_CONDA_BUILD_FOLDER = r"file:///(.*_\d{13}/work(/.*)?|(.*/)?(croot|conda-bld|feedstock_root)/.*)"
 _DEFAULT_BRANCH = r"git\+https://github\.com/([\w-]+)/[\w-]+(\.git|/)?(@main|@master)?(#egg=.*)?"
 
 
@@ -55,9 +57,23 @@ def _correct_name(one: Requirement, matrix: Matrix) -> Correction | None:
     return None
 
 
+def is_gone(url: str) -> bool:
+    """`pip freeze` records the path that a package was installed from, which may be on another machine."""
+    from urllib.parse import unquote
+
+    path = unquote(url.removeprefix("file://").partition("#")[0])
+    return url.startswith("file:///") and "$" not in url and not os.path.exists(path)
+
+
 def _correct_url(one: Requirement, last_change: str, matrix: Matrix) -> Correction | None:
     if re.fullmatch(_CONDA_BUILD_FOLDER, one.url or ""):
         return Correction(one, one._replace(url=None), "the path is on the machine where conda built it")
+    if last_change and is_gone(one.url or "") and not one.editable:
+        # Anyone can upload a package under a private package's name, so only a known name goes to the index.
+        version = ".".join(map(str, versions.numbers(pinned_version(one) or "")))
+        new = one._replace(url=None, specifier=version and f"=={version}")
+        is_known = one.name in matrix.packages or list_providers(one.name.replace("-", "_"))
+        return Correction(one, new if is_known else None, "the path is not on this machine")
     branch, catalog = re.fullmatch(_DEFAULT_BRANCH, one.url or ""), matrix.full_catalog(one.name)
     if not (last_change and branch and catalog and branch[1].lower() in matrix.policy["upstream_owners"]):
         return None

@@ -1,13 +1,15 @@
-"""Finds the packages that the training code imports and a set of pins lacks."""
+"""Finds the packages that the training code imports, or that its settings need, and a set of pins lacks."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
-from envdoctor.commands.pin.types import Correction, PinRequest
+from envdoctor.commands.pin.types import Correction, PinRequest, Pins
 from envdoctor.inputs.aliases import normalise_name
 from envdoctor.knowledge.imports import list_providers
+from envdoctor.knowledge.loader import Matrix
 from envdoctor.model.facts import Location, Requirement
+from envdoctor.resolve.repair import list_absent_helpers
 
 
 def _find_unprovided(request: PinRequest, installed: Collection[str]) -> dict[str, Location]:
@@ -21,8 +23,9 @@ def _find_unprovided(request: PinRequest, installed: Collection[str]) -> dict[st
     }
 
 
-def list_additions(request: PinRequest, installed: Collection[str]) -> list[Correction]:
+def list_additions(pins: Pins, matrix: Matrix) -> list[Correction]:
     """Anyone can upload a package under a module's name, so the matrix or another file must know the name."""
+    request = pins.request
     elsewhere = request.job.code.requested if request.job.code else frozenset()
     added = {
         name: Correction(
@@ -30,9 +33,13 @@ def list_additions(request: PinRequest, installed: Collection[str]) -> list[Corr
             Requirement(name),
             f"{place.path}:{place.line} imports {module}, and the requirements lack it",
         )
-        for module, place in sorted(_find_unprovided(request, installed).items())
+        for module, place in sorted(_find_unprovided(request, pins.versions).items())
         for name in list_providers(module)[:1] or elsewhere & {normalise_name(module)}
     }
+    for finding in pins.report.findings:
+        for name in list_absent_helpers(finding, matrix):
+            if name not in {*pins.versions, *request.names, *request.settings.excluded}:
+                added.setdefault(name, Correction(None, Requirement(name), finding.message))
     return list(added.values())
 
 

@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from envdoctor.commands.pin.corrections import correct_lines
+from envdoctor.commands.pin.corrections import correct_lines, is_gone
 from envdoctor.commands.pin.flash_attn import RELEASES
 from envdoctor.commands.pin.lines import BUILD_STEPS, OUR_COMMENT, list_file_options
 from envdoctor.commands.pin.machine import select_build_facts
@@ -261,7 +261,7 @@ def _add_installed(request: PinRequest, facts: Facts, matrix: Matrix) -> PinRequ
         version = package.version or ""
         if name in _NEVER_PINNED:
             continue
-        if package.url and not _is_gone(package.url):
+        if package.url and not is_gone(package.url):
             editable = package.url.startswith("file:") and not package.url.endswith(_ARCHIVES)
             verbatim.append(Requirement(name, url=package.url, editable=editable, origin=package.origin))
             existing[name] = package
@@ -270,17 +270,6 @@ def _add_installed(request: PinRequest, facts: Facts, matrix: Matrix) -> PinRequ
         else:
             existing[name] = package._replace(url=None)
     return request._replace(wanted=tuple(wanted), existing=existing, verbatim=tuple(verbatim))
-
-
-def _is_gone(url: str) -> bool:
-    """conda records the folder on its own build machine."""
-    from urllib.parse import unquote
-
-    return (
-        url.startswith("file:///")
-        and "$" not in url
-        and not os.path.exists(unquote(url.removeprefix("file://")))
-    )
 
 
 def _add_requirements(request: PinRequest, lines: Sequence[Requirement], matrix: Matrix) -> PinRequest:

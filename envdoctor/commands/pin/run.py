@@ -39,7 +39,7 @@ def _pin_with_imports(request: PinRequest, matrix: Matrix) -> Pins:
     pins = _lock_or_relax(request, matrix)
     request = pins.request
     for _ in range(_ROUNDS):
-        if not (additions := list_additions(request, pins.versions)):
+        if not (additions := list_additions(pins, matrix)):
             break
         # One package that fits no stack must not keep the others out.
         for group in [additions, *([one] for one in additions if additions[1:])]:

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from envdoctor.commands.pin.imports import list_additions
 from envdoctor.commands.pin.request import make_request
+from envdoctor.commands.pin.run import _check, resolve_pins
 from envdoctor.knowledge.loader import load_matrix
 from envdoctor.model.facts import Facts
 from tests import tiny
@@ -72,6 +74,27 @@ def test_an_import_that_fits_no_stack_does_not_keep_the_others_out(pin):
     assert (done.status, "wandb==1.0" in lines(done.out), "imports einops" in done.err) == (0, True, True)
 
 
+@pytest.mark.parametrize(
+    ("code", "name"),
+    [
+        (
+            "transformers.Trainer(args=transformers.TrainingArguments('o', report_to='wandb')).train()",
+            "wandb",
+        ),
+        ("from accelerate.utils import DummyOptim", "deepspeed"),
+    ],
+)
+def test_a_package_that_the_job_needs_without_importing_it_is_added(code, name, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    Path("requirements.txt").write_text("transformers==4.51.3\naccelerate==1.6.0\ntorch==2.6.0\n")
+    Path("train.py").write_text(f"import transformers\n{code}\n")
+    matrix = load_matrix()
+    request = make_request([], ["requirements.txt"], tiny.TARGET, Facts(), matrix)
+    pins = resolve_pins(request, matrix, offline=True)
+    pins = pins._replace(report=_check(request, pins.versions, matrix, complete=True))
+    assert [one.new.name for one in list_additions(pins, matrix)] == [name]
+
+
 def test_an_edit_in_place_keeps_wrong_lines_as_comments(pin, envdoctor):
     wrong = ["PIL  # images", "json", "python-apt==2.4.0+ubuntu4", "gone==1.0"]
     conda = "helper @ file:///croot/helper_1666125593642/work"
@@ -131,6 +154,7 @@ def test_an_old_project_s_pins_are_repaired_and_its_own_line_is_left_for_afterwa
         ("torch==2.1.2+cu118", "torch", "2.1.2"),
         ("-f https://download.pytorch.org/whl/cu118/torch/\ntorch==2.1.2+cu118", "torch", "2.1.2+cu118"),
         ("torch==2.1.2+cpu", "torch", "2.1.2+cpu"),
+        ("torch @ file:///gone/torch-2.1.2%2Bcu118-cp310-cp310-linux_x86_64.whl", "torch", "2.1.2"),
         ("pytorch==2.1.2", "torch", "2.1.2"),
         ("transformers==4.38.0.dev0", "transformers", "4.38.0"),
         ("git+https://github.com/huggingface/peft.git", "peft", "0.8.0"),
@@ -155,3 +179,12 @@ def test_an_old_repository_s_range_gives_way_only_if_nothing_meets_it(pin, monke
     done = pin("engine>=1.2,<2\nsmall<1.1\ntrainer<2")
     assert {"trainer==1.0", "engine==1.1", "small==1.0"} <= set(lines(done.out))
     assert "changed engine<2,>=1.2 to engine: no working stack" in done.err
+
+
+def test_a_private_package_s_missing_file_is_not_looked_for_on_the_index(pin, monkeypatch):
+    commit({"train.py": "import os\n"}, "2025-03-01")
+    line = "private @ file:///gone/private-1.0-py3-none-any.whl"
+    assert line in lines(pin(line).out)
+    monkeypatch.setattr("envdoctor.commands.pin.request._INACTIVE_DAYS", 1)
+    done = pin(line)
+    assert ("private" in done.out, "left out private: the path is not" in done.err) == (False, True)
