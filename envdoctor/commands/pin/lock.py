@@ -99,9 +99,11 @@ class Locker:
         }
         try:
             found = self._resolve_dated([*roots, *_spell(exact)], files, cutoffs[:1], undated)
-        except UvConflictError:
+        except UvConflictError as conflict:
             # The user's own pins give way last, after our choices for the helpers that the user left open.
             helpers = {one.name for one in request.wanted} & locked.keys() - {*policy["stack"], *kept, *held}
+            # A later release of another package might accept such a helper, but the date matters more.
+            exact = {name: pin for name, pin in exact.items() if name not in helpers & conflict.names}
             freed = self._loosen(roots, exact, files, [helpers, set(own)]) & own.keys()
             # A freed package goes to the stack's date, and not to today.
             found = self._resolve_dated([*roots, *_spell(exact)], files, cutoffs, undated - freed)
@@ -217,7 +219,7 @@ class Locker:
 
     def _list_cutoffs(self, first: str, newest_release: str) -> list[str | None]:
         """Later dates are for a package that needs them, and none for an index that gives no dates."""
-        dates = (first, shift_date(first, 90), shift_date(newest_release, 1))
+        dates = (first, shift_date(first, 90), shift_date(first, 365), shift_date(newest_release, 1))
         return [*sorted({min(max(date, first), self._matrix.date) for date in dates}), None]
 
     def _find_release_date(self, name: str, version: str) -> str:

@@ -302,20 +302,21 @@ def is_recorded(one: Requirement, request: PinRequest) -> bool:
     return one.origin is not None and not one.origin.path.endswith(needs)
 
 
-def list_relaxed_requests(request: PinRequest, matrix: Matrix) -> Iterator[PinRequest]:
-    """For a request with no solution: the same without one package's versions, and then without all that may go.
+def list_relaxed_requests(request: PinRequest, conflict: str, matrix: Matrix) -> Iterator[PinRequest]:
+    """For a request with no solution: the same without the versions that the `conflict` names, and then without all.
 
-    These are a file's pins that the matrix cannot judge and, if nobody maintains the code, its ranges.
+    Those that may go are a file's pins that the matrix cannot judge and, if nobody maintains the code, its ranges.
     """
     lines = [
         one
         for one in request.wanted
         if one.specifier and is_recorded(one, request) and (request.last_change or pinned_version(one))
     ]
-    names = sorted(
-        {one.name for one in lines} & matrix.packages.keys(), key=lambda name: (-matrix.depth(name), name)
-    )
-    for group in [*([name] for name in names), *[{one.name for one in lines}] * (len(lines) > 1)]:
+    names = frozenset(one.name for one in lines)
+    blamed = names.intersection(re.findall(r"[\w.-]*\w", conflict))
+    lowest_first = sorted(blamed, key=lambda name: (name in matrix.packages, -matrix.depth(name), name))
+    groups = dict.fromkeys([*(frozenset([name]) for name in lowest_first), blamed, names])
+    for group in filter(None, groups):
         opened = {one: one._replace(specifier="") for one in lines if one.name in group}
         why = "no working stack meets this line together with the others"
         yield request._replace(

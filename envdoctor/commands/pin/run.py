@@ -62,8 +62,8 @@ def _pin_with_imports(request: PinRequest, matrix: Matrix) -> Pins:
 def _lock_or_relax(request: PinRequest, matrix: Matrix) -> Pins:
     try:
         return _lock(request, matrix)
-    except NoSolutionError:
-        for relaxed in list_relaxed_requests(request, matrix):
+    except NoSolutionError as error:
+        for relaxed in list_relaxed_requests(request, str(error), matrix):
             with contextlib.suppress(NoSolutionError):
                 return _lock(relaxed, matrix)
         raise

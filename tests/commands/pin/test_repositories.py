@@ -37,6 +37,7 @@ def page(name, *filenames):
 @pytest.fixture
 def pin(envdoctor, index, monkeypatch):  # noqa: F811
     pages = pages_of(COVERED | OUTSIDE | KNOWN | {"peft": [release("1.0")]})
+    pages |= pages_of({"limiting": [release("1.0", "small<1.1"), release("20.0")]})
     pages["/simple/native/"] = page(
         "native", "native-1.0.tar.gz", f"native-2.0-{LINUX_WHEEL}", f"native-3.0-{LINUX_WHEEL}"
     )
@@ -188,3 +189,15 @@ def test_a_private_package_s_missing_file_is_not_looked_for_on_the_index(pin, mo
     monkeypatch.setattr("envdoctor.commands.pin.request._INACTIVE_DAYS", 1)
     done = pin(line)
     assert ("private" in done.out, "left out private: the path is not" in done.err) == (False, True)
+
+
+def test_only_the_range_that_conflicts_gives_way(pin, monkeypatch):
+    commit({"train.py": "import os\n"}, "2025-03-01")
+    monkeypatch.setattr("envdoctor.commands.pin.request._INACTIVE_DAYS", 1)
+    done = pin("helper<2\nwandb>=10")
+    assert {"helper==1.0", "wandb==1.0"} <= set(lines(done.out))
+    assert "changed wandb>=10 to wandb: no working stack" in done.err
+
+
+def test_an_open_helper_gives_way_before_the_date_does(pin):
+    assert {"limiting==1.0", "small==1.0", "helper==1.0"} <= set(lines(pin("limiting\nsmall").out))
