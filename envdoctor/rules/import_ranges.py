@@ -31,12 +31,14 @@ def check_import_ranges(facts: Facts) -> Iterator[Observation]:
         package = facts.packages.get(need.name)
         if version := package and package.version:
             is_wrong, has = versions.satisfies(version, need.specifier) is False, f"the stack has {version}"
+            is_certain = package is not None and package.basis != "guessed"
         else:
             is_open = bool(asked) and not re.search("<|[=~]=", "".join(asked))
             is_wrong, has = (
                 is_open and need.specifier.startswith("<"),
                 "a fresh install gets its newest release",
             )
+            is_certain = is_wrong and not _may_be_limited(need.name, facts)
         if is_wrong and need.origin:
             yield Observation(
                 "code-needs-release",
@@ -44,5 +46,14 @@ def check_import_ranges(facts: Facts) -> Iterator[Observation]:
                 (need.name,),
                 (need.origin,),
                 fix=f"Require {need.spelled}, or change the import.",
-                max_severity="error" if package and version and package.basis != "guessed" else "warning",
+                max_severity="error" if is_certain else "warning",
             )
+
+
+def _may_be_limited(name: str, facts: Facts) -> bool:
+    """Whether another package of the install may require it, and so hold it back."""
+    if facts.may_install is None:
+        return True
+    brings = load_matrix().section("full.brings")
+    extras = (f"{one.name}[{extra}]" for one in facts.requirements for extra in one.extras)
+    return any(name in brings.get(node, ()) for node in (*facts.may_install, *extras))

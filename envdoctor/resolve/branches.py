@@ -1,0 +1,44 @@
+"""The default branch of a library is at least as new as its last release, so that release stands for it."""
+
+from __future__ import annotations
+
+import re
+
+from envdoctor.knowledge.loader import Matrix
+from envdoctor.model.facts import Facts, Install, Requirement, Unchecked
+
+DEFAULT_BRANCH = r"git\+https://github\.com/([\w-]+)/[\w-]+(\.git|/)?(@main|@master)?(#egg=.*)?"
+_LIBRARIES = ("transformers", "trl", "peft", "accelerate", "datasets", "deepspeed")
+
+
+def replace_branches(facts: Facts, matrix: Matrix) -> Facts:
+    """The facts with each such branch replaced by a request for the last release."""
+    gaps: dict[Unchecked, None] = {}
+
+    def replace(one: Requirement, install: Install) -> Requirement:
+        catalog = matrix.catalog(one.name) if _is_default_branch(one, matrix) else None
+        if not catalog or install.cutoff_of(one.name):
+            return one
+        last = catalog.versions[
+            (catalog.everything & ~(catalog.prereleases | catalog.yanked)).bit_length() - 1
+        ]
+        gaps[Unchecked(f"changes to {one.name} since {last}", "that release stands for its main branch")] = (
+            None
+        )
+        return one._replace(url=None, editable=False, specifier=f">={last}")
+
+    installs = tuple(
+        each._replace(requirements=tuple(replace(one, each) for one in each.requirements))
+        if any(one.url for one in each.requirements)
+        else each
+        for each in facts.installs
+    )
+    return facts._replace(installs=installs, unchecked=(*facts.unchecked, *gaps)) if gaps else facts
+
+
+def _is_default_branch(one: Requirement, matrix: Matrix) -> bool:
+    # The URL must be written as such: the URL of a clone, or of a table of sources, leaves out the chosen commit.
+    if not (one.url and one.name in _LIBRARIES and one.origin and "git+" in one.origin.text):
+        return False
+    branch = re.fullmatch(DEFAULT_BRANCH, one.url)
+    return branch is not None and branch[1].lower() in matrix.policy["upstream_owners"]
