@@ -24,6 +24,7 @@ from envdoctor.model.facts import (
 )
 from envdoctor.model.keys import Key
 from envdoctor.redaction import redact_url
+from envdoctor.resolve.branches import replace_branches
 from envdoctor.resolve.candidates import is_foreign, is_release, pinned_version
 from envdoctor.resolve.install_step import InstallStep
 from envdoctor.resolve.installers import has_upper_bound
@@ -42,6 +43,10 @@ from envdoctor.wording import format_list
 
 def predict_install(facts: Facts, matrix: Matrix) -> Facts:
     """The facts with the packages that their installs would bring."""
+    return _predict_releases(replace_branches(facts, matrix), matrix)._replace(installs=facts.installs)
+
+
+def _predict_releases(facts: Facts, matrix: Matrix) -> Facts:
     target = infer_hardware(facts, matrix)
     attempts, given = [], tuple({**list_preinstalled(facts, matrix), **facts.packages}.items())
     for python in _list_pythons(facts, matrix):

@@ -171,7 +171,8 @@ def _needs_unseen_setting(rule: Rule, context: Context) -> bool:
 
 def _is_surely_missing(name: str, rule: Rule, context: Context) -> bool:
     """No base image has the package, and it is not merely an extra that some example scripts need."""
-    if Key.PYTHON_ENV in context.values and is_left_out(name, context.facts):
+    starts_empty = Key.PYTHON_ENV in context.values or (context.facts.is_documented and name != "setuptools")
+    if starts_empty and is_left_out(name, context.facts):
         return True
     if not context.facts.jobs or name not in context.matrix.section("launch")["checks"]["never_preinstalled"]:
         return False

@@ -71,7 +71,15 @@ def test_the_imports_of_own_modules_count(check):
     assert (found["subjects"], found["locations"][0]["path"]) == (["opencv-python-headless"], "helpers.py")
 
 
-@pytest.mark.parametrize(("pin", "expected"), [("openai==1.50.0", "error"), ("openai==0.28.1", None)])
+@pytest.mark.parametrize(
+    ("pin", "expected"),
+    [
+        ("openai==1.50.0", "error"),
+        ("openai==0.28.1", None),
+        ("openai", "error"),
+        ("openai\nsome-unknown-package", "warning"),
+    ],
+)
 def test_a_name_that_a_helper_package_removed(check, pin, expected):
     found = check("from openai import openai_object", PINS + pin).get("code-needs-release")
     assert (found and found["severity"]) == expected
@@ -95,3 +103,19 @@ FLASH = "pip install flash-attn --no-build-isolation"
 def test_a_build_without_isolation_has_only_the_earlier_steps(check, steps, python, expected):
     found = check("", "numpy<2", create=f"{CONDA.format(python)}\n{steps}")
     assert [rule for rule, each in found.items() if each["severity"] == "error"] == expected
+
+
+@pytest.mark.parametrize(
+    ("url", "python", "expected"),
+    [
+        ("huggingface/transformers.git", "3.12", "code-missing-name"),
+        ("huggingface/transformers@main", "3.12", "code-missing-name"),
+        ("huggingface/transformers.git", "3.9", "unsatisfiable"),
+        ("huggingface/transformers.git@336dc69d63d5", "3.12", None),
+        ("someone/transformers.git", "3.12", None),
+    ],
+)
+def test_the_main_branch_is_at_least_the_last_release(check, url, python, expected):
+    pins = f"torch\ngit+https://github.com/{url}\n"
+    found = check("from transformers import AdamW", pins, create=CONDA.format(python))
+    assert next((rule for rule, each in found.items() if each["severity"] == "error"), None) == expected
