@@ -18,12 +18,12 @@ _IN_COMMAND = rf"(?:create [^\n]*python==?|--python[ =](?:python)?|uv python pin
 # "3.9+", "3.10 or later" and "3.10-3.12" leave the choice open.
 _MORE_VERSIONS = r"[\d+]|\.\d|[*` ]*(?:[-\u2013~/+]|, *3|(?:or|and|to) +(?:3|[a-z]+(?:er|ve)\b|up))"
 _IN_PROSE = rf"[Pp]ython(?: version)?[ *`:=]*{_VERSION}(?!{_MORE_VERSIONS})"
+_READMES = ("README.md", "Readme.md", "readme.md")
 _SOURCES = (
     (".python-version", _PINNED),
-    ("README.md", _IN_COMMAND),
-    ("README.rst", _IN_COMMAND),
+    *((name, _IN_COMMAND) for name in (*_READMES, "README.rst")),
     ("environment.yml", _IN_COMMAND),
-    ("README.md", _IN_PROSE),
+    *((name, _IN_PROSE) for name in _READMES),
 )
 
 

@@ -16,9 +16,6 @@ from envdoctor.rules.builds import is_source_build
 from envdoctor.rules.context import Context
 from envdoctor.rules.imports import is_left_out, may_keep_old_setuptools
 
-# Real installs often work in spite of these. A break that is known to follow has its own rule.
-_RANGES_ALONE = ("declared-conflict", "outside-supported-range", "yanked-release", "image-torch-replaced")
-
 
 def max_severity_of(rule: Rule) -> Severity:
     ceiling = "error" if rule.ceiling == "log" else rule.ceiling
@@ -34,7 +31,7 @@ def limit_to_use(finding: Finding, contexts: Sequence[Context]) -> Finding:
     """Lowers a finding about the compiled files of a package that only some jobs use, or about a range alone."""
     usages, matrix = {context.usage for context in contexts}, contexts[0].matrix
     rule, part = matrix.rules[finding.rule], finding.subjects[:1]
-    if contexts[0].facts.is_documented and rule.id in _RANGES_ALONE:
+    if contexts[0].facts.is_documented and _is_often_harmless(rule, matrix):
         return finding._replace(severity="note")
     if None in usages or rule.stage == "install" or rule.area in ("code", "launch"):
         return finding
@@ -70,7 +67,10 @@ def apply_rule(rule: Rule, context: Context, matrix: Matrix) -> Finding | None:
     is_unlikely = rare is None or (common is None and (needed_use or _is_left_off(rule, context)))
     if context.facts.is_documented:
         is_unlikely = (
-            is_unlikely or needed_use or rule.id in _RANGES_ALONE or _needs_unseen_setting(rule, context)
+            is_unlikely
+            or needed_use
+            or _is_often_harmless(rule, matrix)
+            or _needs_unseen_setting(rule, context)
         )
     severity = least_severe(
         max_severity_of(rule), "note" if is_unlikely else "warning" if doubt or common is None else "error"
@@ -159,6 +159,10 @@ def _is_left_off(rule: Rule, context: Context) -> bool:
     names = context.values.get(ScriptKey.LEFT_OFF)
     off = dict.fromkeys(str(names.value).split(), Fact(False)) if names else {}
     return bool(off) and context._replace(values={**context.values, **off}).truth(rule.common) is False
+
+
+def _is_often_harmless(rule: Rule, matrix: Matrix) -> bool:
+    return rule.id in matrix.section("parts")["often_harmless"]
 
 
 def _needs_unseen_setting(rule: Rule, context: Context) -> bool:

@@ -135,6 +135,7 @@ def test_a_project_with_uv_settings_keeps_its_stack_beside_that_of_pip():
         (".python-version", "# pyenv\n3.11.4\n", "3.11"),
         ("README.md", "Python 3.8 is old.\nconda create -y -n a python=3.10", "3.10"),
         ("README.md", "We tested with Python 3.11.", "3.11"),
+        ("Readme.md", "conda create -n a python=3.12", "3.12"),
         ("README.md", "Use a clean `python==3.10` environment", "3.10"),
         ("README.md", "Python 3.9+, Python 3.10 or later, Python 3.10-3.12, Python >= 3.8", None),
         ("README.md", "uv venv --python 3.11\nuv venv --python 3.12", None),

@@ -121,3 +121,57 @@ def test_a_job_that_cannot_start_does_not_meet_a_later_fault(check, code, severi
     readme = INSTALL.replace("2.6.0", "2.7.0") + block("torchrun --nproc_per_node 8 train.py")
     write({"README.md": readme, "train.py": code})
     assert check(".")["torch-270-nonblocking-hang"] == severity
+
+
+@pytest.mark.parametrize(
+    ("transformers", "line", "severity"),
+    [
+        ("transformers>=4.51", "from transformers import AdamW", "warning"),
+        ("transformers==4.51.3", "from transformers import AdamW", "note"),
+        ("'transformers<4.52'", "from transformers import Qwen3VLModel", "note"),
+    ],
+)
+def test_a_line_under_a_condition_fails_only_if_a_later_release_broke_it(check, transformers, line, severity):  # noqa: F811
+    readme = block(f"pip install torch {transformers} accelerate", "python train.py")
+    write({"README.md": readme, "train.py": f"import os\nif os.getenv('A'):\n    {line}\n{GOOD}"})
+    assert check(".")["code-missing-name"] == severity
+
+
+@pytest.mark.parametrize(
+    ("words", "command", "first"),
+    [
+        ("Next, install PyTorch `v2.2.2` for your CUDA.", "pip install trl", "torch==2.2.2"),
+        ("Make sure torch 2.1.2 and cuda 12.1 is installed", "pip install trl", "torch==2.1.2"),
+        ("First install [PyTorch](https://host.example).", "pip install trl", "torch"),
+        ("First install PyTorch 2.2.2.", "pip install torch==2.6.0", "torch==2.6.0"),
+        ("This will also install PyTorch 2.6.0.", "pip install trl", "trl"),
+    ],
+)
+def test_a_step_in_words_installs_torch(words, command, first):
+    write({"README.md": f"# App\n## Install\n{words}" + block(command)})
+    [stack] = read_stacks(["."])
+    assert steps(stack)[0] == first
+
+
+def test_a_reader_adds_a_missing_flag():
+    write({"README.md": block("pip install requirements.txt"), "requirements.txt": "trl==0.15.1"})
+    assert [steps(each) for each in read_stacks(["."])] == [["trl==0.15.1"]]
+
+
+def test_a_list_that_is_named_only_for_reference_gives_notes(check):  # noqa: F811
+    readme = INSTALL + "We used requirements.txt." + block("python train.py")
+    write({"README.md": readme, "train.py": GOOD, "requirements.txt": "vllm==0.7.3"})
+    assert check(".")["vllm-old-with-transformers5"] == "note"
+
+
+def test_a_second_set_of_steps_starts_where_the_first_did():
+    again = ("conda create -n a python=3.10", "cd pkg", "pip install -r requirements.txt", "cd sub")
+    write({"README.md": "## Install" + block(*again) + block(*again), "pkg/sub/a.txt": ""})
+    write({"pkg/requirements.txt": "trl==0.15.1"})
+    assert {tuple(steps(each)) for each in read_stacks(["."])} == {("trl==0.15.1",)}
+
+
+def test_a_clone_that_has_the_name_of_the_title_is_the_repository_itself():
+    commands = ("git clone https://host.example/me/Open-Video.git", "cd Open-Video", "pip install -r a.txt")
+    write({"README.md": "# Open Video" + block(*commands), "a.txt": "trl==0.15.1"})
+    assert [steps(each) for each in read_stacks(["."])] == [["trl==0.15.1"]]

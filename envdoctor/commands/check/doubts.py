@@ -46,13 +46,16 @@ def lower_unreached(findings: Sequence[Finding], matrix: Matrix) -> list[Finding
         rule = matrix.rules[finding.rule]
         return rule.stage != "run" or rule.area == "code" or finding.subjects == ("launch",)
 
-    if not any(
-        each.severity == "error" and each.effect == "crash" and is_at_start(each) for each in findings
-    ):
+    def is_hidden(finding: Finding) -> bool:
+        is_code = matrix.rules[finding.rule].area == "code"
+        return blamed.issuperset(finding.subjects) if is_code else not is_at_start(finding)
+
+    errors = [each for each in findings if each.severity == "error" and each.effect == "crash"]
+    if not (blamed := {name for each in filter(is_at_start, errors) for name in each.subjects}):
         return list(findings)
     return [
         _add_condition(each, "a job that gets past the errors")._replace(severity="note")
-        if each.severity == "warning" and not is_at_start(each)
+        if each.severity == "warning" and is_hidden(each)
         else each
         for each in findings
     ]

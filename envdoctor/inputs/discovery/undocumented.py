@@ -122,9 +122,8 @@ class _Rater:
         if self._is_installed(name, document):
             return self._mark_extras(document)
         if name in manual.side | manual.named or (name == "Dockerfile" and "docker" in manual.text.lower()):
-            return _assume(
-                document, f"an install from {document.path}, which the README does not require", False
-            )
+            why = f"an install from {document.path}, which the README does not require"
+            return _assume(document, why, self._has_training and self._is_apart(document))
         if self._has_training and os.sep in name:
             return None
         return _assume(document, f"an install from {document.path}, which the README does not mention", True)
@@ -136,9 +135,8 @@ class _Rater:
             return name in manual.named and manual.trains_in(os.path.dirname(name))
         if os.sep in name and document.kind in _PACKAGE_FILES and self._has_own_readme(os.path.dirname(name)):
             return True
-        is_apart = self._has_steps and os.path.realpath(document.path) not in self._used
-        if is_apart and document.kind not in ("guide", "script", "lock"):
-            return False  # It is offered as another way, or only as a reference.
+        if self._is_apart(document):
+            return False
         if document.kind == "dockerfile" and re.search(r"docker[ -](build|compose)", manual.text):
             return name in manual.named or (os.path.basename(name) == "Dockerfile" and self._serves(name))
         if document.kind == "lock" and re.search(r"\b(uv (sync|run)|poetry )", manual.text):
@@ -148,6 +146,13 @@ class _Rater:
             return is_for_training or os.path.realpath(document.path) in self._used or self._trains_on(name)
         # With no install steps, the reader takes the list of packages that is next to the training code.
         return not self._has_install and document.kind in _PACKAGE_FILES and self._serves(name)
+
+    def _is_apart(self, document: Document) -> bool:
+        """The README has steps that do not install it. It is offered as another way, or only as a reference."""
+        is_used = (
+            document.kind in ("guide", "script", "lock") or os.path.realpath(document.path) in self._used
+        )
+        return self._has_steps and not is_used
 
     def _has_own_readme(self, folder: str) -> bool:
         """Whether a README there shows how to train, and leaves the install to the files beside it."""

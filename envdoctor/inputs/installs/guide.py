@@ -81,13 +81,16 @@ def read_launch_commands(text: str, path: str) -> tuple[Facts, frozenset[str]]:
 
 def _run(snippets: list[Snippet], files: ScriptFiles, add: Callable[[ShellCall], None]) -> Iterator[Snippet]:
     """Gives the calls of each snippet to `add`, and then yields the snippet."""
-    walker, section = ScriptWalker(files), 0
+    walker, section, start = ScriptWalker(files), 0, ""
     assignments: list[str] = []
     for snippet in snippets:
         if snippet.section != section:
-            section, files.cwd, assignments = snippet.section, ".", []
+            section, files.cwd, start, assignments = snippet.section, ".", "", []
+        if re.match(r"\w+ create ", snippet.text):  # A second set of steps starts where the first did.
+            files.cwd = start = start or files.cwd
         code = re.sub(_PLACEHOLDER, SOME_TEXT, re.sub(r"\n\s*>", "\n", snippet.text).partition(" #")[0])
         code = re.sub(r"(?<!\S)\.\.\.(?!\S)|\\\s*$", '"$@"', code)  # more options follow
+        code = re.sub(r"(?<=pip install )(?=\S+\.txt\s*$)", "-r ", code)  # A reader adds the flag.
         code = re.sub("^docker run", "docker pull", code)  # Only the use of an image matters.
         # Users type these into bash or zsh, and add the quotes that the author left out.
         code = re.sub(r"(?<= )([\w.\[\],-]+[<>]=[\w.,<>=!*]+)(?!\S)", r"'\1'", code)
@@ -167,12 +170,14 @@ class _GuideFiles(ScriptFiles):
         ]
         names = re.findall(r"""(?m)(?:url *= *\S*/|\bname *= *["'])([\w.-]+)""", "\n".join(texts))
         title = re.search(r"(?m)^# (.*)|<h1.*?>\s*(.*)", reread_text(os.path.join(root, "README.md")) or text)
-        names += re.split(r"[\s:]", title[1] or title[2] or "")[:3] if title else []
-        self._own_names = set(map(_simplify, [os.path.basename(os.path.abspath(root)), *names])) - {""}
+        heading = (title[1] or title[2] or "") if title else ""
+        names += [*re.split(r"[\s:]", heading)[:3], heading.partition(":")[0]]
+        names.append(re.sub("-(main|master)$", "", os.path.basename(os.path.abspath(root))))
+        self._own_names = set(map(_simplify, names)) - {""}
 
     def clone(self, url: Word, folder: Word | None = None) -> None:
-        name = url.text.rstrip("/").rpartition("/")[2]
-        if _simplify(name) in self._own_names or not url.known:
+        *_, owner, name = re.split("[/:]", "/" + url.text.rstrip("/"))
+        if not self._own_names.isdisjoint(map(_simplify, (name, owner + name))) or not url.known:
             self._own_names.add(_simplify(folder.text if folder else name))
             self.cwd = "."
         else:

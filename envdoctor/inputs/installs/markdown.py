@@ -43,6 +43,9 @@ _SIDE_TASK = (
     r"|^\W*(latest |recent |what.s )?(news?|updates?|change ?log|to-?dos?|新闻|更新日志)\W*$"
 )
 _OTHER_SYSTEM = r"(?i)\b(mac ?(os)?|windows|apple silicon|cpu[- ]only|for cpu)\b"
+_TORCH = r"\W{0,3}(?:py)?torch\b(?:\]\(\S+\))?(?:[ `*=]*(?:version )?v?(\d\.\d+\.\d)(?![\w+]| or))?"
+_ASKS_FOR_TORCH = rf"(?i)(?<!also )(?:\binstall |安装){_TORCH}|\bsure (?:that |you have )?{_TORCH}.*installed"
+_MAX_LINES_APART = 15
 
 Task = Literal["", "training", "side"]
 _Text = tuple[str, int]  # with its line
@@ -97,7 +100,21 @@ def find_installs(text: str, is_rst: bool) -> list[Snippet]:
     """A command within a sentence counts under a heading about installing, or if there is no other."""
     found = list(_scan(text, is_rst, _COMMAND))
     shown = [each for each in found if each.is_install_section or not each.is_inline]
-    return shown if any(may_install(each.text) for each in shown) else found
+    shown = shown if any(may_install(each.text) for each in shown) else found
+    if any(re.search(r"install.*torch", each.text, re.S) for each in shown):
+        return shown
+    return sorted([*_find_torch_step(text, shown), *shown], key=lambda each: each.line)
+
+
+def _find_torch_step(text: str, commands: list[Snippet]) -> Iterator[Snippet]:
+    """Many guides ask for torch in words, because its command depends on the machine."""
+    for asked in re.finditer(_ASKS_FOR_TORCH, text):
+        line = text.count("\n", 0, asked.start()) + 1
+        later = next((each for each in commands if each.line > line and "pip" in each.text), None)
+        if later and later.is_install_section and later.line < line + _MAX_LINES_APART:
+            version = asked[1] or asked[2]
+            yield later._replace(text=f"pip install torch=={version}" if version else "pip install torch")
+            return
 
 
 def _scan(text: str, is_rst: bool, command: re.Pattern[str]) -> Iterator[Snippet]:
@@ -119,7 +136,7 @@ def _scan(text: str, is_rst: bool, command: re.Pattern[str]) -> Iterator[Snippet
         elif not in_fence and code and not code.startswith(".. "):
             lead, remark = (line, number), ""
             for inline in re.finditer(r"`+([^`]+)`", line):
-                if command.match(inline[1]):
+                if command.match(inline[1]) and not re.search(r"\[[A-Z]+ ", inline[1]):  # a placeholder
                     placed = outline.place(inline[1], number, (line[: inline.start()], number), [])
                     yield from (each._replace(is_inline=True) for each in placed)
 
