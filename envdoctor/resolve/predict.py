@@ -170,6 +170,8 @@ class _Prediction:
         for one in requirements:
             if not one.name:
                 self._has_unknown_limits = True
+                if "://" not in (one.url or ""):  # The user's own file or project often pins them.
+                    self._doubt_main_libraries()
                 what = (one.origin.text if one.origin else "") or redact_url(one.url or "")
                 self._unchecked.append(Unchecked(what, "what it installs is not known"))
             elif one.name not in self._matrix.packages and (not one.url or "://" in one.url):
@@ -212,9 +214,13 @@ class _Prediction:
             self._capped.update([one.name], (row.name for row in rows if has_upper_bound(row.specifier)))
         else:
             self._has_unknown_limits = True
-            for name in self._packages.keys() & self._matrix.policy["main_libraries"]:  # it may replace them
-                if self._packages[name].basis == "predicted":
-                    self._packages[name] = self._packages[name]._replace(basis="guessed")
+            self._doubt_main_libraries()
+
+    def _doubt_main_libraries(self) -> None:
+        """A step with unknown requirements may replace them."""
+        for name in self._packages.keys() & self._matrix.policy["main_libraries"]:
+            if self._packages[name].basis == "predicted":
+                self._packages[name] = self._packages[name]._replace(basis="guessed")
 
     def _limits_others(self, name: str) -> bool:
         return name in self._matrix.policy["constraining"] or name in self._matrix.policy["main_packages"]
@@ -292,9 +298,13 @@ class _Prediction:
         else:
             why = "without --no-build-isolation"
             in_image = package.origin is not None and "dockerfile" in package.origin.path.lower()
-            may_be_old_pip = in_image or self._has_image or "pip" in self._packages
-            is_certain = install.installer == "uv" or not (had_torch and may_be_old_pip)
-        severity: Severity = "error" if is_certain and not self._has_unknown_limits else "warning"
+            may_be_old_pip = self._has_image or (had_torch and (in_image or "pip" in self._packages))
+            is_certain = install.installer == "uv" or not may_be_old_pip
+        severity: Severity = "error" if is_certain else "warning"
+        if install.no_build_isolation and (self._has_unknown_limits or self._capped):
+            severity = "note"  # a project from source nearly always brings torch
+        elif self._has_unknown_limits and self._has_image:
+            severity = "warning"
         origins = (package.origin,) if package.origin else ()
         summary = f"{install.installer} cannot build {package.name} {why}"
         self._observations.append(

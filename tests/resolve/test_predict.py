@@ -130,6 +130,7 @@ def test_a_later_step_outside_the_matrix_moves_numpy(run):
 def test_a_later_framework_of_unknown_requirements_may_replace_transformers(run):
     assert run("pip install vllm==0.8.4")[1]["vllm-old-with-transformers5"] == "error"
     assert run("pip install vllm==0.8.4\npip install oat-llm")[1]["vllm-old-with-transformers5"] == "warning"
+    assert run("pip install vllm==0.8.4\npip install -e ./a")[1]["vllm-old-with-transformers5"] == "warning"
 
 
 @pytest.mark.parametrize(
@@ -139,6 +140,8 @@ def test_a_later_framework_of_unknown_requirements_may_replace_transformers(run)
         ("pip install torch==2.6.0\npip install flash-attn", "error"),
         ("pip install numpy\npip install flash-attn --no-build-isolation", "error"),
         ("pip install flash-attn --no-build-isolation", "warning"),
+        ("pip install git+https://host.example/a.git\npip install flash-attn --no-build-isolation", None),
+        ("pip install torch==2.6.0 flash-attn git+https://host.example/a.git", "error"),
         ("uv pip install torch==2.6.0\nuv pip install flash-attn", "error"),
         ("uv pip install torch==2.6.0\nuv pip install flash-attn --no-build-isolation", None),
         ("pip install pip==24.0 torch==2.6.0\npip install flash-attn", "warning"),
