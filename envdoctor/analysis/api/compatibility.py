@@ -302,6 +302,8 @@ class UseJudge(IndexLookup):
             return None
         root, caller, arguments = max(refused, key=lambda call: call[1] in MAIN_METHODS)
         has_other_way = any(call[1] == caller and call not in refused for call in calls)
+        # If the training's own call fits, another caller, such as evaluation, may never run.
+        skips_main_caller |= any(call[1] in MAIN_METHODS for call in calls)
         is_certain = not (has_other_way or has_own_loop) and (caller in MAIN_METHODS or not skips_main_caller)
         return CodeMismatch("override", root, arguments, name, is_certain)
 

@@ -37,14 +37,24 @@ def find_failing_uses(facts: Facts, checker: ApiChecker) -> Iterator[FailingUse]
         for use in uses if mismatch else ():
             if mismatch and (ceiling := use.max_severity) and applies_to(mismatch, use) and may_run(use):
                 doubt = _explain_ceiling(use) or _find_doubt(use, mismatch, facts)
-                if facts.is_documented and not _is_on_documented_path(use, mismatch):
+                if facts.is_documented and not _may_be_reached(use, mismatch, facts, checker):
                     ceiling = "note"
                 yield FailingUse(use, mismatch, least_severe(ceiling, "warning" if doubt else "error"), doubt)
 
 
-def _is_on_documented_path(use: CodeUse, mismatch: CodeMismatch) -> bool:
-    """Whether someone who runs the README's commands is likely to get to this line."""
-    return use.reach not in ("unreached", "unpaired") and use.certainty == "always" and mismatch.is_certain
+def _may_be_reached(use: CodeUse, mismatch: CodeMismatch, facts: Facts, checker: ApiChecker) -> bool:
+    """The authors ran the README's job. So a doubtful line fails there only if a later release broke that line."""
+    if use.reach in ("unreached", "unpaired") or not mismatch.is_certain:
+        return False
+    if use.is_sure:
+        return True
+    name = list_indexed_packages()[mismatch.root]
+    is_far = use.reach == "optional" and use.certainty != "always"
+    if is_far or use.kind == "refusal" or facts.packages[name].basis == "stated":
+        return False
+    versions = {name: each.version for name, each in facts.packages.items()}
+    supporting = checker.find_supporting(use._replace(only_with=((),)), name, versions)
+    return 0 < supporting < checker.locate(versions)[mismatch.root]
 
 
 def _explain_ceiling(use: CodeUse) -> str:
@@ -113,7 +123,7 @@ def _report(groups: list[list[FailingUse]], facts: Facts, checker: ApiChecker) -
         [each for each in groups if each not in refusals]
         if refusals
         else remote
-        if remote[MAX_REMOTE:]
+        if remote[1 if facts.is_documented else MAX_REMOTE :]
         else []
     )
     if minor and not refusals:
