@@ -62,7 +62,7 @@ def read_job(files: Sequence[str], python: str | None) -> Facts:
         return Facts()
     if not os.path.isdir(path):
         stacks = [each for each in stacks if os.path.realpath(path) in _list_files(each)]
-    job = combine_jobs(stacks)
+    job = combine_jobs([each for each in stacks if not each.is_aside])
     return add_import_facts(job, job.code) if job.code else job
 
 
