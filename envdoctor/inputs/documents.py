@@ -47,6 +47,7 @@ class Document(NamedTuple):
     framework: tuple[Install, ...] = ()  # the repository's own project, which its stacks exist to run
     stands_for: tuple[str, ...] = ()  # the files that it installs, and whose scripts run on its stacks
     mistakes: tuple[InputError, ...] = ()  # what the installer would refuse, here or in a file that it uses
+    is_aside: bool = False  # a script of the repository's own that the README does not lead to
 
     @property
     def is_launch_only(self) -> bool:

@@ -102,6 +102,7 @@ def _join(
     code: Sequence[str],
     named_code: Sequence[str] = (),
 ) -> Inputs:
+    aside, found = [each for each in found if each.is_aside], [each for each in found if not each.is_aside]
     documents = list(_add_nearby_python(_apply_constraints(named + found), find_settings))
     sources, machines = _split_sources(documents)
     stacks = list(_pair_with_scripts(sources, named, found, changed, find_settings))
@@ -111,6 +112,8 @@ def _join(
         pins = [(document.path, facts) for document, facts in sources]
         assigner = CodeAssigner(CodeInputs(code, named_code, documents, changed), pins)
         stacks = [Stack(*each) for each in assigner.attach_all(stacks)]
+    if aside:
+        stacks += _join_aside(aside, documents, changed, find_settings, code)
     affected = [document for document in documents if document.is_affected(changed)]
     return Inputs(
         list(_put_on_machines(stacks, machines)) or stacks,
@@ -119,6 +122,28 @@ def _join(
         [],
         _list_unused_mistakes(affected),
     )
+
+
+def _join_aside(
+    aside: list[Document],
+    documents: list[Document],
+    changed: set[str] | None,
+    find_settings: FindSettings,
+    code: Sequence[str],
+) -> Iterator[Stack]:
+    """The jobs that the README does not lead to, on the install that it describes."""
+    pins = [
+        each._replace(launch=Facts(), stacks=usual)
+        for each in documents
+        if (usual := tuple(one._replace(jobs=()) for one in each.stacks if not one.assumption))
+    ]
+    scripts = [each._replace(is_aside=False) for each in aside if each.kind != "python"]
+    files = [each.path for each in aside if each.kind == "python"]
+    files += (path for path in code if os.path.basename(path) == "__init__.py")
+    for path, facts in _join([], pins + scripts, changed, find_settings, files).stacks:
+        if facts.jobs or facts.code:
+            why = "a script that the README does not lead to"
+            yield Stack(path, facts._replace(assumption=why, is_aside=True, is_documented=True, unchecked=()))
 
 
 def _add_nearby_python(documents: list[Document], find_settings: FindSettings) -> Iterator[Document]:

@@ -195,7 +195,9 @@ class Facts(NamedTuple):
     code: Code | None = None  # None if no Python file is in sight
     assumption: str = ""  # what someone must do to get this stack, if the repository documents another
     is_unused: bool = False  # nothing in the repository suggests that anyone does
+    is_offered: bool = False  # the README names its list of packages, if only for reference
     is_documented: bool = False  # the README shows how to train, so its jobs are the ones that people run
+    is_aside: bool = False  # the README's install, with the repository's own jobs that it does not lead to
 
     @property
     def requirements(self) -> list[Requirement]:
@@ -229,4 +231,5 @@ class Facts(NamedTuple):
             assumption=self.assumption or top.assumption,
             is_unused=self.is_unused or top.is_unused,
             is_documented=self.is_documented or top.is_documented,
+            is_aside=self.is_aside or top.is_aside,
         )

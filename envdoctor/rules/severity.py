@@ -33,6 +33,9 @@ def limit_to_use(finding: Finding, contexts: Sequence[Context]) -> Finding:
     rule, part = matrix.rules[finding.rule], finding.subjects[:1]
     if contexts[0].facts.is_documented and _is_often_harmless(rule, matrix):
         return finding._replace(severity="note")
+    may_crash = (finding.severity, finding.effect) == ("warning", "crash")
+    if contexts[0].facts.is_documented and part == ("launch",) and may_crash:
+        return finding._replace(severity="note")  # The command's authors would have seen it.
     if None in usages or rule.stage == "install" or rule.area in ("code", "launch"):
         return finding
     tables = matrix.section("parts")
@@ -66,6 +69,7 @@ def apply_rule(rule: Rule, context: Context, matrix: Matrix) -> Finding | None:
     )
     is_unlikely = rare is None or (common is None and (needed_use or _is_left_off(rule, context)))
     if context.facts.is_documented:
+        is_unlikely = is_unlikely or _is_beside_training(rule, context)
         is_unlikely = (
             is_unlikely
             or needed_use
@@ -159,6 +163,15 @@ def _is_left_off(rule: Rule, context: Context) -> bool:
     names = context.values.get(ScriptKey.LEFT_OFF)
     off = dict.fromkeys(str(names.value).split(), Fact(False)) if names else {}
     return bool(off) and context._replace(values={**context.values, **off}).truth(rule.common) is False
+
+
+def _is_beside_training(rule: Rule, context: Context) -> bool:
+    """It may strike only a command that serves or generates, or a rare import that no job is seen to make."""
+    if rule.ceiling != "warning":
+        return False
+    if rule.derived:
+        return rule.stage == "import" and not (context.usage and ScriptKey.COMMAND in context.values)
+    return rule.stage == "run" and _value_of(Key.LAUNCH_ROLE, context) in ("server", "infer")
 
 
 def _is_often_harmless(rule: Rule, matrix: Matrix) -> bool:

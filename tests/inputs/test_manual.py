@@ -24,6 +24,7 @@ FILES = ["run.sh", "a/run.sh", "a/b/go_7b.sh", "a/b/go_14b.sh", "pkg/cli/train.p
         ("cd x\npython only.py", {"x/only.py"}),
         ("[run.sh](https://host.example/me/app/blob/main/a/run.sh)", {"a/run.sh"}),
         ("bash $HOME/app/a/b/go_<7b|14b>.sh.", {"a/b/go_7b.sh", "a/b/go_14b.sh"}),
+        ("bash a/b/<go_7b|other>.sh", {"a/b/go_7b.sh"}),
         ("python -m pkg.cli.train", {"pkg/cli/train.py"}),
         ("python moved/only.py", {"x/only.py"}),
         ("运行`a/run.sh`即可", {"a/run.sh"}),
@@ -38,17 +39,20 @@ def test_the_files_that_a_text_names(text, expected):
     ("readme", "severity"),
     [
         ("", "error"),
-        ("## Training" + block("python train.py"), None),
+        ("## Training" + block("python train.py"), "warning"),
         (
             "## Training" + block("python train.py", "torchrun --nproc_per_node=<n> \\\n  other/train.py"),
             "error",
         ),
         ("## Training" + block("bash other/start.sh"), "error"),
         ("See [the guide](docs/training.md).", "error"),
-        ("## Training" + block("python train.py") + "## Evaluation" + block("bash other/start.sh"), None),
+        (
+            "## Training" + block("python train.py") + "## Evaluation" + block("bash other/start.sh"),
+            "warning",
+        ),
     ],
 )
-def test_only_the_code_that_the_readme_leads_to_is_judged(check, readme, severity):  # noqa: F811
+def test_only_the_code_that_the_readme_leads_to_gives_errors(check, readme, severity):  # noqa: F811
     write(
         {
             "README.md": INSTALL + readme,
@@ -59,8 +63,46 @@ def test_only_the_code_that_the_readme_leads_to_is_judged(check, readme, severit
         }
     )
     assert check(".").get("code-missing-name") == severity
-    gaps = [gap.what for stack in read_stacks(["."]) for gap in stack.unchecked]
-    assert severity or "other/start.sh" in gaps
+
+
+@pytest.mark.parametrize(
+    ("path", "other", "severity"),
+    [
+        ("scripts/train_72b.py", "", "warning"),
+        ("eval/train.py", "", None),
+        ("verl/train.py", "", None),
+        ("part/train.py", "part/requirements.txt", None),
+    ],
+)
+def test_which_other_scripts_are_judged(check, path, other, severity):  # noqa: F811
+    write({"README.md": INSTALL + block("python train.py"), "train.py": GOOD, path: BAD})
+    write({other: "transformers==4.40.0"} if other else {})
+    assert check(".").get("code-missing-name") == severity
+
+
+def test_another_launch_script_gives_a_warning_and_no_change_of_versions(capsys):
+    write({"README.md": INSTALL + block("python train.py"), "train.py": GOOD})
+    write({"big.py": "from transformers import top_k_top_p_filtering\n" + BAD})
+    write({"scripts/72b.sh": "torchrun big.py \\ \n  --lr 1\n"})
+    assert main(["check", ".", "--format", "json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    warnings = {each["rule"]: each for each in report["findings"] if each["severity"] == "warning"}
+    assert [each["severity"] for each in report["findings"]].count("warning") == 2
+    assert warnings.keys() == {"code-missing-name", "launch-space-after-backslash"}
+    assert all("README does not lead" in each["trigger"] and not each["pins"] for each in warnings.values())
+
+
+def test_a_failed_install_hides_the_faults_of_versions_that_it_leaves_open(check):  # noqa: F811
+    commands = ("pip install vllm==0.7.3", "pip install trl av==14.3.0")
+    write({"README.md": block(*commands, "python train.py"), "train.py": GOOD})
+    found = check(".")
+    assert (found["unsatisfiable"], found["built-for-other-torch"]) == ("error", "note")
+
+
+def test_a_folder_that_lies_one_level_deeper_is_found():
+    write({"README.md": block("cd Lib", "pip install -r a.txt"), "src/Lib/a.txt": "trl==0.15.1"})
+    write({"src/Lib/setup.py": ""})
+    assert [steps(each) for each in read_stacks(["."])] == [["trl==0.15.1"]]
 
 
 def test_the_options_of_a_command_in_the_readme_are_checked(check):  # noqa: F811
@@ -175,3 +217,18 @@ def test_a_clone_that_has_the_name_of_the_title_is_the_repository_itself():
     commands = ("git clone https://host.example/me/Open-Video.git", "cd Open-Video", "pip install -r a.txt")
     write({"README.md": "# Open Video" + block(*commands), "a.txt": "trl==0.15.1"})
     assert [steps(each) for each in read_stacks(["."])] == [["trl==0.15.1"]]
+
+
+@pytest.mark.parametrize(
+    ("clone", "later", "end"),
+    [
+        ("", "", "trl.git"),
+        ("-b v0.15.1 ", "", "trl.git@v0.15.1"),
+        ("", "git checkout 69ad852", "trl.git@69ad852"),
+    ],
+)
+def test_a_clone_is_installed_as_it_is_checked_out(clone, later, end):
+    commands = (f"git clone {clone}https://github.com/huggingface/trl.git", "cd trl", later, "pip install .")
+    write({"README.md": block(*commands)})
+    [stack] = read_stacks(["."])
+    assert [each.url.rpartition("/")[2] for each in stack.requirements] == [end]

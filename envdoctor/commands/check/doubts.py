@@ -39,8 +39,43 @@ def lower_assumed(findings: Sequence[Finding], installed: Facts) -> list[Finding
     return list(map(lower, findings) if installed.assumption else findings)
 
 
-def lower_unreached(findings: Sequence[Finding], matrix: Matrix) -> list[Finding]:
+def lower_aside(
+    findings: Sequence[Finding], documented: Sequence[Finding], condition: str, matrix: Matrix
+) -> list[Finding]:
+    """The faults that only the jobs beside the README's have. Each is one level lower."""
+    known = {(each.rule, each.message) for each in documented if each.severity != "note"}
+    new = [each for each in findings if each.severity != "note" and (each.rule, each.message) not in known]
+    # Code that is written for another release of a package has one cause, however many of its lines fail.
+    firsts = {
+        each.subjects if matrix.rules[each.rule].area == "code" else each: each
+        for each in reversed(new)
+        if each.severity == "error"
+    }
+    lowered = [
+        _add_condition(each, condition)._replace(severity="warning" if each in firsts.values() else "note")
+        for each in new
+    ]
+    return _lower_hidden(lowered, documented, matrix)
+
+
+def lower_unreached(findings: Sequence[Finding], installed: Facts, matrix: Matrix) -> list[Finding]:
     """A job that cannot start never meets a fault that may come as it runs. Its fix often changes the versions too."""
+    if not any(each.rule == "unsatisfiable" and each.severity == "error" for each in findings):
+        return _lower_hidden(findings, findings, matrix)
+    # The versions that a failed install leaves open are not known.
+    lowered = [
+        each
+        if each.severity == "note"
+        or matrix.rules[each.rule].stage == "install"
+        or _is_pinned(each, installed)
+        else _add_condition(each, "an install that gets past the errors")._replace(severity="note")
+        for each in findings
+    ]
+    return _lower_hidden(lowered, findings, matrix)
+
+
+def _lower_hidden(findings: Sequence[Finding], others: Sequence[Finding], matrix: Matrix) -> list[Finding]:
+    """Lowers the warnings that come after an error among `others`, or that its fix may remove."""
 
     def is_at_start(finding: Finding) -> bool:
         rule = matrix.rules[finding.rule]
@@ -50,7 +85,7 @@ def lower_unreached(findings: Sequence[Finding], matrix: Matrix) -> list[Finding
         is_code = matrix.rules[finding.rule].area == "code"
         return blamed.issuperset(finding.subjects) if is_code else not is_at_start(finding)
 
-    errors = [each for each in findings if each.severity == "error" and each.effect == "crash"]
+    errors = [each for each in others if each.severity == "error" and each.effect == "crash"]
     if not (blamed := {name for each in filter(is_at_start, errors) for name in each.subjects}):
         return list(findings)
     return [

@@ -102,14 +102,14 @@ def check_stacks(
         if rule not in matrix.rules
     ]
     checked = []
-    cases = list(_list_cases(stacks, config, matrix))
+    cases = list(_list_cases([each for each in stacks if not each.is_aside], config, matrix))
     verdicts = [judge_stack(facts, matrix, config) for _, facts in cases]
     reports, plans = _add_plans([facts for _, facts in cases], verdicts, matrix, config)
-    for (names, facts), report in zip(cases, reports, strict=True):
+    for (names, facts), (installed, _), report in zip(cases, verdicts, reports, strict=True):
         if facts.is_documented and report.fails():
             from envdoctor.commands.check.doubts import lower_unreached
 
-            report = report._replace(findings=tuple(lower_unreached(report.findings, matrix)))
+            report = report._replace(findings=tuple(lower_unreached(report.findings, installed, matrix)))
         labels = tuple(names) if len(cases) > 1 else ()
         for finding in merge_crashes(report.findings, matrix):
             # A mistake in a script is the same whichever stack it runs on.
@@ -117,6 +117,13 @@ def check_stacks(
         ignored += report.ignored
         unchecked += report.unchecked
         checked += [f"{names[0]}{f' and {len(names) - 1} like it' if names[1:] else ''}: {report.checked[0]}"]
+    for _, facts in _list_cases([each for each in stacks if each.is_aside], config, matrix):
+        from envdoctor.commands.check.doubts import lower_aside
+
+        documented = [each for report in reports for each in report.findings]
+        _, report = judge_stack(facts._replace(assumption=""), matrix, config)
+        findings += lower_aside(report.findings, documented, facts.assumption, matrix)
+        ignored += report.ignored
     nodes = [stack for stack in stacks if Key.HOST_NODE in stack.values]
     if nodes[1:]:
         from envdoctor.rules.cluster import compare_nodes

@@ -10,8 +10,13 @@ from collections.abc import Iterable, Iterator
 _URL = r"https?://[^\s/]+/(?:[^\s/]+/[^\s/]+/(?:blob|tree)/[^\s/]+|[^\s)\"'>`]*)"
 _HTML_TAG = r"</?(?:a|b|code|div|li|p|td|strong)>"
 _PLACEHOLDER = r"<[\w|-]+>|\$?\{[\w,.-]+\}|\$\w+"
+_CHOICE = r"(?<![\w./-])([\w./-]*)[<{]([\w.-]+(?:[|,][\w.-]+)+)[>}]([\w./-]*)"
 _FILE = r"\w*\*sh|.*\.(sh|bash|slurm|sbatch|py|ya?ml|ipynb|txt|toml)|Dockerfile.*"
 _FOLDER = r"""(?:\]\(|`|href=["']|\bcd +)([\w./-]+)(?=[)`"'#;]|\s*(?:$|&&|#))"""
+
+
+def _spell_out(choice: re.Match[str]) -> str:
+    return " ".join(choice[1] + each + choice[3] for each in re.split("[|,]", choice[2]))
 
 
 class Mentions:
@@ -25,6 +30,7 @@ class Mentions:
 
     def find_files(self, text: str, folder: str) -> set[str]:
         """`folder` holds the text. A name may have a placeholder, or may be a module after `-m`."""
+        text = re.sub(_CHOICE, _spell_out, text)
         text = re.sub(_PLACEHOLDER, "*", re.sub(_HTML_TAG, " ", re.sub(_URL, " ", text)))
         words = {word.rstrip(".") for word in re.findall(r"[\w./*-]+", text, re.ASCII)}
         names = {word for word in words if re.fullmatch(_FILE, os.path.basename(word))}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -9,6 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 from envdoctor.inputs.discovery.folders import folders_above, list_script_folders
 from envdoctor.inputs.discovery.manual import Manual, is_readme
 from envdoctor.inputs.documents import Document
+from envdoctor.inputs.installs.markdown import is_side_task
 from envdoctor.inputs.kinds import is_code
 from envdoctor.inputs.requirements import make_unreadable_install
 from envdoctor.knowledge.frameworks import load_packages
@@ -53,8 +55,11 @@ def follow_readmes(
             for folder, each in projects.items()
             if each.name in load_packages() and folder > os.path.abspath(top)
         )
-        rater = _Rater(top, Manual(top, own, paths, project.name if project else ""), own, changed, copies)
-        kept += rater.rate_all()
+        is_fork = project is not None and project.name in load_packages()
+        rater = _Rater(
+            top, Manual(top, own, paths, project.name if project else ""), own, changed, copies, is_fork
+        )
+        kept += (*rater.rate_all(), *rater.list_other_training(paths))
         code += [path for name, path in paths.items() if is_code(path) and rater.is_read(name, paths)]
     return kept, code
 
@@ -75,7 +80,9 @@ class _Rater:
         documents: dict[str, Document],
         changed: set[str],
         copies: tuple[str, ...],
+        is_framework: bool,
     ) -> None:
+        self._is_framework = is_framework  # or a fork of one, whose subfolders hold its examples
         self._copies = copies  # the folders that hold a copy of a framework, with its examples
         self._root, self._manual, self._documents, self._changed = root, manual, documents, changed
         self._has_install, self._has_training = manual.has_install, manual.trains_in()
@@ -101,11 +108,45 @@ class _Rater:
             elif rated := self._rate(name, document):
                 stacks = (each._replace(is_documented=self._shows_jobs) for each in rated.stacks)
                 yield rated._replace(stacks=tuple(stacks))
+            elif document.kind == "script" and document.is_launch_only and self._is_own(name):
+                yield document._replace(is_aside=True)
             elif document.kind != "python" and os.path.realpath(document.path) not in self._recipes:
                 skipped.append(document.path)
         if skipped:
             what = skipped[0] + (f" and {len(skipped) - 1} more files" if skipped[1:] else "")
             yield Document("", "text", launch=Facts(unchecked=(Unchecked(what, _NOT_LED_TO),)))
+
+    def list_other_training(self, files: dict[str, str]) -> Iterator[Document]:
+        """The repository's own training scripts that the README does not lead to."""
+        from envdoctor.inputs.code.files import Repository
+
+        repository = Repository(())
+        for name, path in files.items():
+            is_other = name.endswith(".py") and not self.is_read(name, files) and self._is_own(name)
+            if is_other and repository.open(path).is_training_script:
+                yield Document(path, "python", is_aside=True)
+
+    def _is_own(self, name: str) -> bool:
+        """It is not for a side task, and lies in no copy of a framework and no project that is installed apart."""
+        *folders, _ = name.split(os.sep)
+        return not (
+            (self._is_framework and folders not in ([], ["scripts"]))
+            or any(map(is_side_task, name.split(os.sep)))
+            or name in self._manual.side
+            or name.startswith(self._apart)
+            or os.path.abspath(os.path.join(self._root, name)).startswith(self._copies)
+            or not load_packages().keys().isdisjoint(each.lower().replace("_", "-") for each in folders)
+        )
+
+    @functools.cached_property
+    def _apart(self) -> tuple[str, ...]:
+        """The subfolders with packages of their own that the README's steps do not install."""
+        own = {name: each for name, each in self._documents.items() if each.stacks and os.sep in name}
+        return tuple(
+            os.path.join(os.path.dirname(name), "")
+            for name, each in own.items()
+            if each.kind in (*_PACKAGE_FILES, "guide") and not self._is_installed(name, each)
+        )
 
     def _rate(self, name: str, document: Document) -> Document | None:
         """None if it is not to be checked."""
@@ -123,7 +164,10 @@ class _Rater:
             return self._mark_extras(document)
         if name in manual.side | manual.named or (name == "Dockerfile" and "docker" in manual.text.lower()):
             why = f"an install from {document.path}, which the README does not require"
-            return _assume(document, why, self._has_training and self._is_apart(document))
+            offered = document._replace(
+                stacks=tuple(each._replace(is_offered=True) for each in document.stacks)
+            )
+            return _assume(offered, why, self._has_training and self._is_apart(document))
         if self._has_training and os.sep in name:
             return None
         return _assume(document, f"an install from {document.path}, which the README does not mention", True)

@@ -132,8 +132,15 @@ class InstallTracker:
         program, texts = call.words[0].name, [word.text for word in call.words[1:]]
         is_source = program in ("source", ".") and texts
         if program == "git" and texts[:1] == ["clone"]:
-            if operands := split_arguments(call.words[2:]).positional:
+            arguments = split_arguments(call.words[2:])
+            if operands := arguments.positional:
+                known = set(self.files.clones)
                 self.files.clone(*operands[:2])
+                for folder in self.files.clones.keys() - known if arguments.text("--branch") else ():
+                    self.files.check_out(arguments.text("--branch"), folder)
+        elif program == "git" and texts[:1] in (["checkout"], ["switch"], ["reset"]):
+            if refs := [word.shown for word in call.words[2:] if not word.text.startswith("-")]:
+                self.files.check_out(refs[-1].removeprefix("tags/"), self.files.resolve("."))
         elif program == "sed" and any(text.startswith("-i") for text in texts):
             self.files.edited.update(map(self.files.resolve, texts))
         elif is_source and texts[0].endswith("activate"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import posixpath
 import re
@@ -165,6 +166,7 @@ class _GuideFiles(ScriptFiles):
     def __init__(self, path: str, text: str) -> None:
         super().__init__(path)
         *_, root = list_enclosing_folders(os.path.dirname(path))
+        self._root = root
         texts = [
             reread_text(os.path.join(root, name)) for name in (".git/config", "pyproject.toml", "setup.py")
         ]
@@ -194,7 +196,11 @@ class _GuideFiles(ScriptFiles):
                 end == len(parts) and self._is_any_folder(full, path)
             ):
                 return posixpath.join(".", *parts[end:]).removeprefix("./")
-        return posixpath.normpath(path) if "/" in path.strip("./") and self._exists(path) else full
+        if "/" in path.strip("./") and self._exists(path):
+            return posixpath.normpath(path)
+        is_folder = full == path.rstrip("/") and re.fullmatch(r"\w[\w-]*", full)
+        inner = glob.glob(f"*/{full}/setup.py", root_dir=self._root or ".") if is_folder else []
+        return posixpath.dirname(inner[0]) if len(inner) == 1 else full
 
     def _is_any_folder(self, full: str, path: str) -> bool:
         return "." not in full.strip("./") and re.fullmatch(_ANY_FOLDER, path) is not None

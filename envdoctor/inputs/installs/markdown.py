@@ -14,7 +14,8 @@ from envdoctor.inputs.kinds import may_install
 _COMMAND = re.compile(
     r"(?:[A-Z_]+=\S* +|sudo +)*(?:\S*pip[\d.]* +(?:-\S+ +)*(?:un)?install"
     r"|\S*python[\d.]* +(?:-m +(?:pip|venv|uv)|setup\.py)"
-    r"|uv (?:pip|venv|sync|add|python)|(?:conda|mamba|micromamba) (?:create|env|install|activate)|virtualenv|git clone"
+    r"|uv (?:pip|venv|sync|add|python)|(?:conda|mamba|micromamba) (?:create|env|install|activate)|virtualenv"
+    r"|git (?:clone|checkout|switch|reset)"
     r"|poetry (?:install|sync)|cd|export|(?:source|\.) +\S*activate|sed -i"
     r"|docker (?:pull|run)"
     r"|(?:(?:bash|sh|source) +)?\S*(?:install|setup|env)[^/\s]*\.sh)(?!\S)|[A-Z_]+=\S*$"

@@ -66,6 +66,11 @@ class ScriptFiles:
         name = folder.text if folder else source.rpartition("/")[2].removesuffix(".git")
         self.clones[self.resolve(name)] = f"git+{source}"
 
+    def check_out(self, ref: str, folder: str) -> None:
+        if url := self.clones.get(folder):
+            start, slash, name = url.rpartition("/")
+            self.clones[folder] = f"{start}{slash}{name.partition('@')[0]}@{ref.replace('/', '-')}"
+
     def clone_of(self, path: str) -> str | None:
         """The URL of what is at this path, if it lies in a clone."""
         full = self.resolve(path)
