@@ -70,9 +70,10 @@ def merge_crashes(findings: Sequence[Finding], matrix: Matrix) -> list[Finding]:
         alike = (first.severity, first.effect, first.pins) == (other.severity, "crash", other.pins)
         if not (alike and other.effect == "crash" and other.pins):
             return False
-        if "code" in (matrix.rules[first.rule].area, matrix.rules[other.rule].area):
-            return False  # Each shows its own line of the user's code.
-        if matrix.rules[other.rule].derived:
+        rule = matrix.rules[other.rule]
+        if "code" in (matrix.rules[first.rule].area, rule.area) or (rule.derived and rule.area == "launch"):
+            return False  # Each shows its own line of the user's files.
+        if rule.derived:
             return blamed <= set(first.subjects)
         return other.severity == "error" and set(other.subjects) == set(first.subjects) and len(blamed) > 1
 

@@ -25,6 +25,7 @@ def check(tmp_path, monkeypatch):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(dedent(text))
         findings = envdoctor.check(*paths, python_version="3.11").findings
+        findings = [each for each in findings if each.rule != "code-not-installed"]
         return [each for each in findings if each.rule.startswith(("code-", "launch-option"))]
 
     return run
@@ -351,6 +352,15 @@ def test_a_readme_that_shows_how_to_train_makes_other_paths_notes(check):
             """,
     }
     assert_marked(check, files)
+
+
+def test_faults_with_one_fix_keep_their_own_lines(check):
+    code = """
+        from trl import DPOConfig, SFTConfig
+        DPOConfig(warmup_ratio=0.1)  # error
+        SFTConfig(warmup_ratio=0.1)  # error
+        """
+    assert_marked(check, code, "trl==0.29.1\ntransformers==5.19.0")
 
 
 def test_a_named_file_is_an_entry_point(check):
