@@ -141,7 +141,7 @@ def _join_aside(
     files = [each.path for each in aside if each.kind == "python"]
     files += (path for path in code if os.path.basename(path) == "__init__.py")
     for path, facts in _join([], pins + scripts, changed, find_settings, files).stacks:
-        if facts.jobs or facts.code:
+        if facts.jobs or (facts.code and facts.code.uses):
             why = "a script that the README does not lead to"
             yield Stack(path, facts._replace(assumption=why, is_aside=True, is_documented=True, unchecked=()))
 

@@ -232,3 +232,11 @@ def test_a_clone_is_installed_as_it_is_checked_out(clone, later, end):
     write({"README.md": block(*commands)})
     [stack] = read_stacks(["."])
     assert [each.url.rpartition("/")[2] for each in stack.requirements] == [end]
+
+
+def test_without_steps_only_an_extra_that_adds_to_the_stack_is_installed():
+    extras = "[project.optional-dependencies]\ntorch=['torch==2.1.2']\nfast=['vllm']"
+    write({"README.md": block("python train.py"), "train.py": GOOD})
+    write({"pyproject.toml": f"[project]\nname='app'\ndependencies=['transformers']\n{extras}"})
+    unused = {each.label for each in read_stacks(["."]) if each.is_unused}
+    assert unused == {"pyproject.toml[torch]"}

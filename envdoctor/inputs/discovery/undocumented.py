@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from envdoctor.inputs.discovery.folders import folders_above, list_script_folders
 from envdoctor.inputs.discovery.manual import Manual, is_readme
+from envdoctor.inputs.discovery.pairing import find_core_requests
 from envdoctor.inputs.documents import Document
 from envdoctor.inputs.installs.markdown import is_side_task
 from envdoctor.inputs.kinds import is_code
@@ -214,15 +215,14 @@ class _Rater:
         return any(folder in folders_above(os.path.join(self._root, each)) for each in self._manual.named)
 
     def _mark_extras(self, document: Document) -> Document:
-        """An extra or a group that the install steps do not mention."""
+        """An extra or a group that the README does not mention. With no steps, one that adds an engine is needed."""
         stacks = list(document.stacks)
-        for index, stack in enumerate(stacks if self._has_install else ()):
+        for index, stack in list(enumerate(stacks))[1:]:
             extra = re.search(r"\[(.*)\]$", stack.label)
-            if (
-                index
-                and extra
-                and not re.search(rf"(\[|,|--extra |--group ){re.escape(extra[1])}\b", self._manual.text)
-            ):
+            if not extra or re.search(rf"(\[|,|--extra |--group ){re.escape(extra[1])}\b", self._manual.text):
+                continue
+            added = find_core_requests(stack).keys() - find_core_requests(stacks[0]).keys() - {"torch"}
+            if self._has_install or not added:
                 stacks[index] = stack._replace(assumption=f"an install of {stack.label}", is_unused=True)
         return document._replace(stacks=tuple(stacks))
 
