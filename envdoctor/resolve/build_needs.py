@@ -16,8 +16,9 @@ _FIRST_WITH_PSUTIL = "2.5.5"
 def check_build_needs(facts: Facts, installed: Facts, matrix: Matrix) -> Facts:
     """`installed` with the findings about the first such build, where the steps start from an empty environment."""
     python = facts.text(Key.PYTHON)
-    # Older Pythons get a pip that still installs what setup.py asks for.
-    if not (facts.code and Key.PYTHON_ENV in facts.values and python and versions.series(python) >= (3, 10)):
+    if not (facts.code and (Key.PYTHON_ENV in facts.values or facts.is_documented)):
+        return installed
+    if python and versions.series(python) < (3, 10):  # its pip may still install what setup.py asks for
         return installed
     for number, install in enumerate(facts.installs):
         for one in install.requirements:
@@ -33,7 +34,8 @@ def _add_findings(built: Requirement, before: frozenset[str], installed: Facts) 
     assert installed.code
     advice, package = installed.code.install_advice, installed.packages.get(built.name)
     if "torch" not in before:
-        if re.search(r"(install|安装).*torch", advice):  # the text may ask for it without a command
+        # The text may ask for it without a command, or expect an environment that has it.
+        if Key.PYTHON_ENV not in installed.values or re.search(r"(install|安装).*torch", advice):
             return installed
         return installed._replace(
             observations=tuple(

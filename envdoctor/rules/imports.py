@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from envdoctor.knowledge import versions
 from envdoctor.knowledge.frameworks import load_packages
 from envdoctor.knowledge.imports import list_providers
+from envdoctor.knowledge.loader import load_matrix
 from envdoctor.model.facts import Facts, Location, Observation
 from envdoctor.model.keys import Key
 from envdoctor.wording import format_list
@@ -43,16 +44,19 @@ def may_keep_old_setuptools(facts: Facts) -> bool:
 
 
 def check_imports(facts: Facts) -> Iterator[Observation]:
-    """One observation for all the missing packages."""
+    """One observation for all the missing packages. Those that only side scripts need give a warning."""
     if not facts.code or facts.assumption or (facts.may_install is None and facts.completeness != "all"):
         return
-    missing: dict[str, Location] = {}
-    for path, file in facts.code.files.items():
-        if file.required and not path.endswith(".ipynb"):  # a notebook's host has its own packages
-            missing = _list_missing(file.required, facts) | missing
+    # A notebook's host has its own packages.
+    entries = {
+        path: file for path, file in facts.code.files.items() if file.required and not path.endswith(".ipynb")
+    }
+    lacking = {
+        path: found for path, file in entries.items() if (found := _list_missing(file.required, facts))
+    }
+    main = _select_main(entries, lacking, facts)
+    missing = {name: place for path in reversed(main or lacking) for name, place in lacking[path].items()}
     if names := sorted(missing):
-        # A file that no command installs may be meant for an environment that already has packages.
-        is_whole = facts.completeness == "all" or all(install.installer for install in facts.installs)
         yield Observation(
             "code-not-installed",
             f"The code imports {format_list(names, most=4)}, which "
@@ -60,8 +64,30 @@ def check_imports(facts: Facts) -> Iterator[Observation]:
             tuple(names),
             tuple(map(missing.__getitem__, names)),
             fix=f"Add {format_list(names)} to the requirements.",
-            max_severity="error" if is_whole else "warning",
+            max_severity="error" if main and _is_whole(facts) else "warning",
         )
+
+
+def _select_main(entries: Collection[str], failing: Collection[str], facts: Facts) -> list[str]:
+    """The failing scripts that a reader of the README would run to train."""
+    assert facts.code
+    if not facts.is_documented:
+        return list(failing)
+    training = [job.files or () for job in facts.jobs if job.is_training]
+    scripts = [path for path in entries if not training or any(path in files for files in training)]
+    main = [path for path in scripts if path in failing]
+    # A few of many scripts that no command starts are most likely variants with packages of their own.
+    launched = {launch.path for launch in facts.code.launches}
+    return main if 2 * len(main) >= len(scripts) else [path for path in main if path in launched]
+
+
+def _is_whole(facts: Facts) -> bool:
+    """A file that no command installs may add to other packages. A framework from git may need more."""
+    from_git = (one for one in facts.requirements if (one.url or "").startswith("git+"))
+    return facts.completeness == "all" or (
+        all(install.installer for install in facts.installs)
+        and not any(one.name in load_matrix().policy["top"] for one in from_git)
+    )
 
 
 def _list_missing(required: tuple[tuple[str, Location], ...], facts: Facts) -> dict[str, Location]:

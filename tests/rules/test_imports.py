@@ -66,6 +66,16 @@ def test_an_import_that_nothing_installs(check, code, pins, advice, expected):
     assert (found and found["severity"]) == expected
 
 
+def test_a_package_that_only_a_side_script_needs_is_a_warning(check):
+    found = check(
+        "from transformers import Trainer\nTrainer().train()",
+        PINS + "accelerate==1.6.0",
+        advice="```\npython prepare.py\n```",
+        prepare="import einops",
+    )
+    assert found["code-not-installed"]["severity"] == "warning"
+
+
 def test_the_imports_of_own_modules_count(check):
     found = check("import helpers", helpers="import cv2")["code-not-installed"]
     assert (found["subjects"], found["locations"][0]["path"]) == (["opencv-python-headless"], "helpers.py")
