@@ -108,6 +108,11 @@ class _Prediction:
         self._compiles = False  # a pinned release has no wheel for this Python
         self._steps = 0
         self._has_image = any(not install.installer for install in installs)  # no command names its content
+        self._has_old_pip = versions.series(platform.python) < (3, 9) or any(
+            one.name == "pip" and has_upper_bound(one.specifier)
+            for each in installs
+            for one in each.requirements
+        )
         for install in installs:
             if not self._failed_step:  # a build stops at the step that fails
                 self._steps += 1
@@ -298,7 +303,7 @@ class _Prediction:
         else:
             why = "without --no-build-isolation"
             in_image = package.origin is not None and "dockerfile" in package.origin.path.lower()
-            may_be_old_pip = self._has_image or (had_torch and (in_image or "pip" in self._packages))
+            may_be_old_pip = self._has_image or (had_torch and (in_image or self._has_old_pip))
             is_certain = install.installer == "uv" or not may_be_old_pip
         severity: Severity = "error" if is_certain else "warning"
         if install.no_build_isolation and (self._has_unknown_limits or self._capped):
