@@ -240,3 +240,13 @@ def test_without_steps_only_an_extra_that_adds_to_the_stack_is_installed():
     write({"pyproject.toml": f"[project]\nname='app'\ndependencies=['transformers']\n{extras}"})
     unused = {each.label for each in read_stacks(["."]) if each.is_unused}
     assert unused == {"pyproject.toml[torch]"}
+
+
+def test_a_tool_with_its_own_environment_is_not_judged_on_the_first(check):  # noqa: F811
+    first = block(
+        "conda create -n app python=3.10", "pip install torch==2.6.0 transformers==4.51.3 accelerate"
+    )
+    second = block("conda create -n tool python=3.12", "pip install tool", "python tool/quantize.py")
+    readme = f"# App\n## Install{first}{second}## Training" + block("python train.py")
+    write({"README.md": readme, "train.py": GOOD, "tool/quantize.py": "from transformers import AdamW"})
+    assert check(".")["code-missing-name"] == "note"

@@ -25,6 +25,7 @@ _LAUNCH = re.compile(
     r"(?:python[\d.]*|torchrun|accelerate launch|deepspeed|swift|llamafactory-cli|trl|cd|export)(?!\S)"
     r"|uv run +\S+\.py|\w+=\S*$"
 )
+_CREATE = re.compile(r"(conda|mamba|micromamba) create ")
 _PROMPT = r"^\s*(?:>\s*)*(?:\([\w.-]+\) *)?(?:[$!%] *)?"
 _FENCE = re.compile(r"[\s>*-]*(```|~~~)[^`]*$")
 _INSTALL_TITLE = r"install|set(ting)?[ -]?up|environment|requirement|dependenc|prerequisite|安装|环境|依赖"
@@ -94,7 +95,13 @@ def split_side_tasks(text: str, is_rst: bool) -> tuple[str, str]:
 
 def find_launches(text: str, is_rst: bool) -> list[Snippet]:
     """Those in code blocks. A command within a sentence is seldom complete."""
-    return [each for each in _scan(text, is_rst, _LAUNCH) if each.task != "side" and not each.is_inline]
+    found = [each for each in _scan(text, is_rst, _LAUNCH) if each.task != "side" and not each.is_inline]
+    # A further environment with commands that do not train is there for some tool.
+    for made in list(_scan(text, is_rst, _CREATE))[1:] if found and text.count(" create ") > 1 else ():
+        inside = [each for each in found if each.section == made.section and each.line > made.line]
+        if not any(re.search(_TRAINING, each.text) for each in inside):
+            found = [each for each in found if each not in inside]
+    return found
 
 
 def find_installs(text: str, is_rst: bool) -> list[Snippet]:
