@@ -13,7 +13,7 @@ from packaging.version import Version
 from envdoctor.knowledge.compile.catalog import compile_uninstallable, list_needed_names
 from matrix.harvest.declared import add_releases
 from matrix.harvest.index import HarvestError
-from matrix.harvest.listing import published
+from matrix.harvest.listing import choose, published
 from matrix.harvest.store import Store, write_file
 
 
@@ -47,7 +47,7 @@ def harvest_brings(path: Path, held: Collection[str], pool: Executor) -> list[st
 
 
 def list_now_published(path: Path, pool: Executor) -> list[str]:
-    """The names that uninstallable.toml calls absent, and that have a release."""
+    """The names that uninstallable.toml calls absent, and that have a release for Linux."""
     names = list(compile_uninstallable(tomli.loads(path.read_text(encoding="utf-8")))["absent"])
     return [name for name, newest in zip(names, pool.map(_list_newest, names), strict=True) if newest]
 
@@ -58,7 +58,8 @@ def _is_other(node: str, held: Collection[str]) -> bool:
 
 def _list_newest(name: str) -> list[Version]:
     try:
-        offered = [version for version, files in published(name).items() if not all(f.yanked for f in files)]
+        chosen = [choose(files) for files in published(name).values()]
     except HarvestError:  # the index has no such name
         return []
+    offered = [one.file.version for one in chosen if one and not one.file.yanked]
     return sorted(offered, key=lambda version: (not version.is_prerelease, version))[-1:]

@@ -180,6 +180,7 @@ def test_new_requirements_of_other_packages_are_added_by_name(index, tmp_path):
 def test_an_absent_name_that_gets_a_release_is_reported(index, tmp_path, capsys):
     publish(index, "2025-01-01", wheel("cuda", "1"))
     publish(index, "2025-01-01", wheel("conda", "1"), yanked="broken")
-    (tmp_path / "uninstallable.toml").write_text('[[absent]]\nnames = "conda cuda"')
+    publish(index, "2025-01-01", wheel("pywin32", "1", "cp311-cp311-win_amd64"))
+    (tmp_path / "uninstallable.toml").write_text('[[absent]]\nnames = "conda cuda pywin32"')
     assert harvest(tmp_path, "", "absent") == 1
     assert "the index now has cuda;" in capsys.readouterr().err

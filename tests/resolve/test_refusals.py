@@ -29,6 +29,7 @@ def refusals(tmp_path):
     ("words", "python", "fix"),
     [
         ("json", None, "Remove it."),
+        ("pywin32==306", None, "Remove it, or add a marker"),
         ("PIL", None, "Ask for pillow instead."),
         ("sklearn", None, "Ask for scikit-learn instead."),
         ("flashinfer", None, "Ask for flashinfer-python instead."),
