@@ -140,11 +140,14 @@ class CandidateSet:
             if row.declared_by & release and row.platforms & platform_bit and row.name in self.domains:
                 is_free = row.name in self._unbound or row.admitted is None
                 admitted = self.catalogs[row.name].everything if is_free else row.admitted or NO_RELEASES
-                names = {row.name, *(f"{row.name}[{each}]" for each in row.extras)} - {node}
+                nodes = {row.name, *(f"{row.name}[{each}]" for each in row.extras)} - {node}
                 specifier, declared_by = "" if is_free else row.specifier, choices_of(row.declared_by)
                 needs += [
-                    Need(name, specifier, choices_of(admitted), declared_by) for name in sorted(names)[::-1]
+                    Need(name, specifier, choices_of(admitted), declared_by) for name in sorted(nodes)[::-1]
                 ]
+        if order := self.matrix.policy["requirement_order"].get(owner):
+            names = order.split()
+            needs.sort(key=lambda need: names.index(need.name if need.name in names else "*"))
         return needs if self._reach else []
 
     def request(self, requirement: Requirement, *, required: bool = True) -> Incompatibility:

@@ -40,10 +40,10 @@ class Request(NamedTuple):
     other_python: Terms  # those that it would take on another Python
     kept: Terms
 
-    def list_options(self, name: str, within: Choices) -> Iterator[Choices]:
+    def list_options(self, name: str, within: Choices, *, is_pinned: bool) -> Iterator[Choices]:
         """What is installed, then the newest first. Only an exact pin gets a release that is not offered."""
         name = _strip_extra(name)
-        options = within & self.offered[name] if within & (within - 1) else within
+        options = within if is_pinned and within.bit_count() == 1 else within & self.offered[name]
         kept = options & self.kept.get(name, NO_CHOICE)
         return chain(split(kept), split(options & ~kept))
 
@@ -72,7 +72,9 @@ def follow_pip(request: Request) -> dict[str, Choices]:
         if not pending:
             break
         del pending[name := min(pending, key=pending.__getitem__)]
-        for choice in request.list_options(name, intersect(name) & intersect(_strip_extra(name))):
+        package = _strip_extra(name)
+        is_pinned = any(need.is_exact for each in (name, package) for need in asked.get(each, {}).values())
+        for choice in request.list_options(name, intersect(name) & intersect(package), is_pinned=is_pinned):
             needs = request.list_needs(name, choice)
             if all(need.admitted & intersect(need.name) for need in needs):
                 break
@@ -115,6 +117,7 @@ class UvSearch:
         self._priority: dict[str, tuple[int, int]] = {}
         self._queue: dict[str, tuple[tuple[int, int], str]] = {}
         self._changed: set[str] = set()  # a new priority counts only when the package's choices change
+        self._pinned: set[str] = set()
         self._counts = Counter[tuple[int, str]]()
         self._due: list[tuple[int, str]] = []
         self._has_gone_back = self._has_met_python = False
@@ -123,22 +126,15 @@ class UvSearch:
         for need in self._request.needs:
             self._notice(need)
             self._assign(need.name, need.admitted, {})
-        self._choose_all()
-        if self._has_met_python:
-            # The newest release of some package outside the matrix most likely needs a newer Python too.
-            self._undo(0)
-            self._choose_all()
-        return self._chosen
-
-    def _choose_all(self) -> None:
         for _ in range(_MOST_STEPS):
             self._update_queue()
             if not self._queue:
-                return
+                break
             name = min(self._queue.values())[1]
             self._try(name)
             if not self._propagate(name):
-                return
+                break
+        return self._chosen
 
     def _update_queue(self) -> None:
         while self._due:
@@ -158,22 +154,20 @@ class UvSearch:
 
     def _try(self, name: str) -> None:
         package, left = _strip_extra(name), self._open[name]
-        choice = next(
-            self._request.list_options(name, left & self._chosen.get(package, left) or left), NO_CHOICE
-        )
+        within = left & self._chosen.get(package, left) or left
+        choice = next(self._request.list_options(name, within, is_pinned=package in self._pinned), NO_CHOICE)
         newer = left & self._request.other_python[package] & ~Choices(2 * choice - 1)
         if newer and choice != self._request.kept.get(package):
-            # Each of these counts as a conflict, and makes uv start again.
+            # Each of these counts as a conflict, and makes uv go back to where it first met the package.
             for _ in bits(newer):
                 self._count(name if self._has_met_python else "", [name])
                 self._has_met_python = True
             self._learn({name: newer})
-            self._undo(0)
+            self._undo(self._find_level(name, NO_CHOICE))
         elif not choice:
             self._learn({name: left})
         elif refusing := self._add_needs(name, choice):
-            culprit = min(refusing, key=lambda other: _strip_extra(other) not in self._chosen)
-            self._count(name, [culprit] if culprit != package else [])
+            self._count(name, refusing[:1] if refusing[0] != package else [])
         else:
             self._chosen[name] = choice
             self._assign(name, choice, None)
@@ -195,6 +189,8 @@ class UvSearch:
         package = _strip_extra(need.name)
         kind, number = self._priority.get(package, (_PLAIN, len(self._priority)))
         self._priority[package] = _PINNED if need.is_exact else kind, number
+        if need.is_exact:
+            self._pinned.add(package)
 
     def _count(self, refused: str, culprits: Sequence[str]) -> None:
         for key in [(_EARLY, refused), *((_LATE, name) for name in culprits)] if culprits else ():
@@ -220,6 +216,10 @@ class UvSearch:
             self._changed.add(last.name)
             if last.cause is None:
                 del self._chosen[last.name]
+
+    def _find_level(self, name: str, without: Choices) -> int:
+        """Of the first step for the package that leaves none of these choices."""
+        return next(step.level for step in self._trail if step.name == name and not step.after & without)
 
     def _propagate(self, tried: str) -> bool:
         """Returns False if there is no solution."""
@@ -253,9 +253,8 @@ class UvSearch:
                 return []
             name, level = last.name, steps[-2].level if steps[1:] else 0
             # The last step may meet its term only together with an earlier step for the same package.
-            if rest := (~last.cause[name] if last.cause else last.after) & ~terms[name]:
-                earlier = next(step for step in self._trail if step.name == name and not step.after & rest)
-                level = max(level, earlier.level)
+            rest = (~last.cause[name] if last.cause else last.after) & ~terms[name]
+            level = max(level, self._find_level(name, rest))
             is_final = not last.cause or level < last.level
             if last.cause and not is_final:
                 terms = _combine(terms, last.cause, name)

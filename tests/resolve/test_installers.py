@@ -61,6 +61,30 @@ def test_uv_keeps_the_newest_fsspec_and_goes_back_by_years(installer, version, b
     assert (datasets.version, datasets.basis) == (version, basis)
 
 
+@pytest.mark.parametrize(
+    ("words", "python", "name", "version"),
+    [
+        # A release for a newer Python makes uv go back only to where it first met that package.
+        ("accelerate numpy transformers vllm<=0.6.3.post1 wandb", "3.11", "vllm", "0.2.5"),
+        # uv blames the first line of vllm's metadata that conflicts.
+        (
+            "accelerate datasets numpy ray tensordict<0.6 transformers<4.48 vllm<=0.6.3",
+            "3.12",
+            "vllm",
+            "0.2.5",
+        ),
+        ("numpy==1.26.4 trl==0.8.5 wandb deepspeed accelerate vllm", "3.12", "vllm", "0.14.0"),
+    ],
+)
+def test_how_far_uv_goes_back(words, python, name, version):
+    assert predict(words, "uv", python).packages[name].version == version
+
+
+def test_a_yanked_release_is_not_taken_when_it_is_the_last_one_in_a_range():
+    request = Request([], lambda *_: [], {"a": 2}, {"a": 0}, {})
+    assert [list(request.list_options("a", 4, is_pinned=each)) for each in (False, True)] == [[], [4]]
+
+
 def test_a_newer_pre_release_makes_a_guess_if_it_is_allowed():
     def find_basis(words, **settings):
         return predict(words, python="3.12", **settings).packages["numpy"].basis

@@ -129,7 +129,7 @@ def test_a_later_step_outside_the_matrix_moves_numpy(run):
 
 def test_a_later_framework_of_unknown_requirements_may_replace_transformers(run):
     assert run("pip install vllm==0.8.4")[1]["vllm-old-with-transformers5"] == "error"
-    assert run("pip install vllm==0.8.4\npip install oat-llm")[1]["vllm-old-with-transformers5"] == "warning"
+    assert run("pip install vllm==0.8.4\npip install oumi")[1]["vllm-old-with-transformers5"] == "warning"
     assert run("pip install vllm==0.8.4\npip install -e ./a")[1]["vllm-old-with-transformers5"] == "warning"
 
 
