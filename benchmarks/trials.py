@@ -19,9 +19,14 @@ from envdoctor.knowledge.versions import is_development, satisfies
 ROOT = Path(__file__).parents[1]
 
 
-def choose_releases(releases, specifier):
-    """Each release to try, with its place: "before", "inside" or "after"."""
-    usable = [one for one in releases if not (is_development(one.version) or one.yanked or one.uninstallable)]
+def choose_releases(releases, specifier, python):
+    """Each release to try on this Python, with its place: "before", "inside" or "after"."""
+    usable = [
+        one
+        for one in releases
+        if not (is_development(one.version) or one.yanked or one.uninstallable)
+        and satisfies(python, one.python)
+    ]
     inside = [number for number, one in enumerate(usable) if satisfies(one.version, specifier)]
     places = {inside[0] - 1: "before", inside[0]: "inside", inside[-1]: "inside", inside[-1] + 1: "after"}
     return [(usable[number], place) for number, place in places.items() if 0 <= number < len(usable)]
@@ -92,12 +97,13 @@ def main():
     args = parser.parse_args()
     rules, _ = read_rules(list_rule_files([ROOT / "matrix/rules"]), lambda name, specifier: None)
     releases = read_releases(ROOT / "matrix/releases")
+    python = subprocess.check_output([args.python, "--version"], text=True).split()[1]
     wrong = 0
     for rule in rules.values():
         if not rule.trial or (args.ids and rule.id not in args.ids):
             continue
         before = "cannot run" if rule.trial.new_feature else "passes"
-        for release, place in choose_releases(releases[rule.trial.package], rule.trial.specifier):
+        for release, place in choose_releases(releases[rule.trial.package], rule.trial.specifier, python):
             outcome, detail = run_trial(rule, release, args)
             is_right = outcome == {"before": before, "inside": "fails", "after": "passes"}[place]
             wrong += not is_right

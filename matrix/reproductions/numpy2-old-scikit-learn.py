@@ -1,0 +1,3 @@
+from imports import assert_imports
+
+assert_imports("sklearn", "numpy.dtype size changed", "ComplexWarning")
