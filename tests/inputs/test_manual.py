@@ -158,10 +158,14 @@ def test_an_optional_step_that_breaks_the_environment_gives_one_warning(capsys):
     assert optional.count("warning") == 1 < len(optional)
 
 
-@pytest.mark.parametrize(("code", "severity"), [(GOOD, "warning"), (BAD, "note")])
-def test_a_job_that_cannot_start_does_not_meet_a_later_fault(check, code, severity):  # noqa: F811
-    readme = INSTALL.replace("2.6.0", "2.7.0") + block("torchrun --nproc_per_node 8 train.py")
-    write({"README.md": readme, "train.py": code})
+@pytest.mark.parametrize(
+    ("more", "code", "severity"),
+    [("", GOOD, "warning"), ("", BAD, "warning"), (" torchvision==0.23.0", GOOD, "note")],
+)
+def test_a_later_fault_is_a_note_only_if_the_fix_of_an_error_removes_it(check, more, code, severity):  # noqa: F811
+    pins = f"torch==2.7.0 transformers==4.51.3 accelerate==1.6.0{more}".replace(" ", "\n")
+    readme = block("pip install -r requirements.txt", "torchrun --nproc_per_node 8 train.py")
+    write({"README.md": readme, "train.py": code, "requirements.txt": pins})
     assert check(".")["torch-270-nonblocking-hang"] == severity
 
 
@@ -250,3 +254,26 @@ def test_a_tool_with_its_own_environment_is_not_judged_on_the_first(check):  # n
     readme = f"# App\n## Install{first}{second}## Training" + block("python train.py")
     write({"README.md": readme, "train.py": GOOD, "tool/quantize.py": "from transformers import AdamW"})
     assert check(".")["code-missing-name"] == "note"
+
+
+def test_the_cd_after_a_clone_does_not_enter_a_package_of_the_same_name():
+    commands = ("git clone https://host.example/me/app.git", "cd app", "pip install -r a.txt")
+    write({"README.md": "# app" + block(*commands), "a.txt": "trl==0.15.1", "app/__init__.py": ""})
+    assert [steps(each) for each in read_stacks(["."])] == [["trl==0.15.1"]]
+
+
+def test_an_environment_that_installs_none_of_the_files_is_optional():
+    own = block("conda create -n app python=3.10", "pip install -r a.txt")
+    write({"README.md": own + block("conda create -n judge python=3.10", "pip install vllm"), "a.txt": "trl"})
+    assert [bool(stack.assumption) for stack in read_stacks(["."])] == [False, True]
+
+
+def test_a_program_at_a_path_of_the_authors_machine_is_found():
+    write(
+        {
+            "README.md": INSTALL + block("bash run.sh"),
+            "run.sh": "torchrun /home/me/app/a/go.py",
+            "a/go.py": GOOD,
+        }
+    )
+    assert [job.files for stack in read_stacks(["."]) for job in stack.jobs] == [{"a/go.py"}]

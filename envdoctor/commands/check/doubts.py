@@ -51,46 +51,42 @@ def lower_aside(
         for each in reversed(new)
         if each.severity == "error"
     }
-    lowered = [
-        _add_condition(each, condition)._replace(severity="warning" if each in firsts.values() else "note")
+    # The versions that the README's own errors call for may suit these jobs too.
+    moved = {name for each in documented if each.severity == "error" and each.pins for name in each.subjects}
+    shown = [each for each in firsts.values() if moved.isdisjoint(each.subjects)]
+    return [
+        _add_condition(each, condition)._replace(severity="warning" if each in shown else "note")
         for each in new
     ]
-    return _lower_hidden(lowered, documented, matrix)
 
 
 def lower_unreached(findings: Sequence[Finding], installed: Facts, matrix: Matrix) -> list[Finding]:
-    """A job that cannot start never meets a fault that may come as it runs. Its fix often changes the versions too."""
-    if not any(each.rule == "unsatisfiable" and each.severity == "error" for each in findings):
-        return _lower_hidden(findings, findings, matrix)
-    # The versions that a failed install leaves open are not known.
-    lowered = [
-        each
-        if each.severity == "note"
-        or matrix.rules[each.rule].stage == "install"
-        or _is_pinned(each, installed)
-        else _add_condition(each, "an install that gets past the errors")._replace(severity="note")
-        for each in findings
-    ]
-    return _lower_hidden(lowered, findings, matrix)
-
-
-def _lower_hidden(findings: Sequence[Finding], others: Sequence[Finding], matrix: Matrix) -> list[Finding]:
-    """Lowers the warnings that come after an error among `others`, or that its fix may remove."""
+    """Lowers the faults that nobody meets, as they lie behind an error and its fix removes them."""
 
     def is_at_start(finding: Finding) -> bool:
         rule = matrix.rules[finding.rule]
         return rule.stage != "run" or rule.area == "code" or finding.subjects == ("launch",)
 
-    def is_hidden(finding: Finding) -> bool:
-        is_code = matrix.rules[finding.rule].area == "code"
-        return blamed.issuperset(finding.subjects) if is_code else not is_at_start(finding)
+    errors = [each for each in findings if (each.severity, each.effect) == ("error", "crash")]
+    stops = list(filter(is_at_start, errors))
+    has_failed = any(each.rule == "unsatisfiable" for each in stops)
 
-    errors = [each for each in others if each.severity == "error" and each.effect == "crash"]
-    if not (blamed := {name for each in filter(is_at_start, errors) for name in each.subjects}):
-        return list(findings)
+    def is_hidden(finding: Finding) -> bool:
+        rule = matrix.rules[finding.rule]
+        if has_failed and rule.stage != "install" and not _is_pinned(finding, installed):
+            return finding.severity != "note"  # The versions that a failed install leaves open are not known.
+        # The findings that one plan fixes all have that plan's pins.
+        if finding.severity != "warning" or not any(
+            each.pins and each.pins == finding.pins for each in stops
+        ):
+            return False
+        if rule.area == "code":
+            return any(set(finding.subjects) <= set(each.subjects) for each in stops)
+        return not is_at_start(finding)
+
     return [
         _add_condition(each, "a job that gets past the errors")._replace(severity="note")
-        if each.severity == "warning" and is_hidden(each)
+        if is_hidden(each)
         else each
         for each in findings
     ]

@@ -12,7 +12,13 @@ from envdoctor.errors import InputError
 from envdoctor.inputs.aliases import CORE_PACKAGES
 from envdoctor.inputs.discovery.folders import list_enclosing_folders
 from envdoctor.inputs.installs.commands import InstallTracker
-from envdoctor.inputs.installs.markdown import Snippet, find_installs, find_launches, is_side_task
+from envdoctor.inputs.installs.markdown import (
+    Snippet,
+    find_installs,
+    find_launches,
+    is_side_task,
+    is_training,
+)
 from envdoctor.inputs.installs.scenarios import Step
 from envdoctor.inputs.installs.script import ScriptFacts
 from envdoctor.inputs.launch.script import JobFinder
@@ -43,10 +49,13 @@ def read_guide(text: str, path: str, reader: RequirementsReader) -> ScriptFacts:
     for snippet, step in zip(snippets, tracker.steps, strict=True):
         if snippet.option in options:  # An image that is offered alone replaces the other steps.
             environments.setdefault(step.venv, []).append((snippet, step))
+    own = [name for name, placed in environments.items() if _installs_files(placed, path)]
     sides = {
         name
         for name, placed in environments.items()
-        if is_side_task(name) or all(each.task == "side" for each, _ in placed)
+        if is_side_task(name)
+        or all(each.task == "side" for each, _ in placed)
+        or (own and name not in own and not is_training(name) and all(not each.task for each, _ in placed))
     }
     sequences = [
         (steps, line, assumption or f"the environment at line {line}" * (name in sides < environments.keys()))
@@ -132,6 +141,12 @@ def _list_sequences(placed: list[_Placed]) -> Iterator[tuple[list[Step], int, st
             yield [step for _, step in both], line, f"the optional step at line {line}" if is_added else ""
 
 
+def _installs_files(placed: list[_Placed], guide: str) -> bool:
+    """Whether the steps install a list of packages or a project, as opposed to packages that the guide names."""
+    asked = (each for _, step in placed for each in step.install.requirements)
+    return any(each.origin and each.origin.path != guide for each in asked)
+
+
 def _list_names(placed: list[_Placed]) -> set[str]:
     return {each.name for _, step in placed for each in step.install.requirements}
 
@@ -166,7 +181,7 @@ class _GuideFiles(ScriptFiles):
     def __init__(self, path: str, text: str) -> None:
         super().__init__(path)
         *_, root = list_enclosing_folders(os.path.dirname(path))
-        self._root = root
+        self._root, self._entry = root, ""  # `_entry` is the folder that a clone of it has just made
         texts = [
             reread_text(os.path.join(root, name)) for name in (".git/config", "pyproject.toml", "setup.py")
         ]
@@ -181,9 +196,14 @@ class _GuideFiles(ScriptFiles):
         *_, owner, name = re.split("[/:]", "/" + url.text.rstrip("/"))
         if not self._own_names.isdisjoint(map(_simplify, (name, owner + name))) or not url.known:
             self._own_names.add(_simplify(folder.text if folder else name))
-            self.cwd = "."
+            self.cwd, self._entry = ".", (folder.text if folder else name).removesuffix(".git")
         else:
             super().clone(url, folder)
+
+    def change_folder(self, path: str) -> None:
+        first, _, rest = path.removeprefix("./").partition("/")
+        is_entry, self._entry = bool(first) and first == self._entry, ""
+        super().change_folder(rest or "." if is_entry else path)
 
     def resolve(self, path: str) -> str:
         """Also corrects a path that starts above the repository, or at its root after a `cd`."""

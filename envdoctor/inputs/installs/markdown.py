@@ -70,6 +70,10 @@ def is_side_task(name: str) -> bool:
     return _find_task(name.split("/")) == "side"
 
 
+def is_training(name: str) -> bool:
+    return _find_task([name]) == "training"
+
+
 def _find_task(titles: Sequence[str]) -> Task:
     """The innermost title decides that names one."""
     for title in reversed(titles):

@@ -17,6 +17,7 @@ from envdoctor.model.code import CodeLaunch
 from envdoctor.model.facts import Unchecked
 
 MAX_BYTES = 2 * 2**20
+_AUTHORS_PATH = r"/(home|root|mnt|data\w*|path|scratch|workspace|Users)/(?!.*site-packages/).*\.py"
 _MAX_LEVELS_UP = 8
 _PROJECT_MARKS = (".git", "pyproject.toml", "setup.py")
 
@@ -74,7 +75,7 @@ class ScriptFiles:
     def clone_of(self, path: str) -> str | None:
         """The URL of what is at this path, if it lies in a clone."""
         full = self.resolve(path)
-        for folder, url in self.clones.items():
+        for folder, url in sorted(self.clones.items(), reverse=True):  # the innermost first
             if (inside := _below(full, folder)) is not None:
                 return f"{url}#subdirectory={inside}" if inside else url
         return None
@@ -102,7 +103,15 @@ class ScriptFiles:
         rooted = _strip_root(name)
         folders = [] if self.in_image and os.path.isabs(rooted) else self._start_folders
         paths = (os.path.normpath(os.path.join(folder, rooted)) for folder in folders)
-        return self.find(name) or next(filter(os.path.isfile, paths), None)
+        return self.find(name) or next(filter(os.path.isfile, paths), None) or self._search_moved(name)
+
+    def _search_moved(self, name: str) -> str | None:
+        """A program at the place where its author keeps the repository."""
+        if self.in_image or not re.fullmatch(_AUTHORS_PATH, name):
+            return None
+        parts = name.split("/")
+        paths = (os.path.join(self._start_folders[-1], *parts[at:]) for at in range(2, len(parts)))
+        return next(filter(os.path.isfile, map(os.path.normpath, paths)), None)
 
     @functools.cached_property
     def _start_folders(self) -> list[str]:
