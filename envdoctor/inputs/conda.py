@@ -26,13 +26,16 @@ _CUDA_PACKAGES = ("pytorch-cuda", "cudatoolkit", "cuda-version")
 class CondaRequest(NamedTuple):
     install: Install
     python: Fact | None
+    others: frozenset[str]  # the other packages, under the names that they most likely have for pip
 
 
 def parse_conda_specs(specifications: Iterable[tuple[str, Location]]) -> CondaRequest:
     """Only Python and the core packages are taken, as conda's other names need not match pip's."""
     requirements: list[Requirement] = []
     python, build = None, ""
+    others: set[str] = set()
     for text, origin in specifications:
+        others.add(_guess_pip_name(text))
         if not (parts := re.fullmatch(_SPECIFICATION, text.strip())):
             if from_conda(re.split(r"[^\w.-]", text.strip())[0]) in CORE_PACKAGES:
                 requirements += make_unreadable_install(text, origin).requirements
@@ -46,7 +49,14 @@ def parse_conda_specs(specifications: Iterable[tuple[str, Location]]) -> CondaRe
                 requirements.append(parse_requirement(name + _convert_version(version), origin))
             except InputError:  # conda has forms that pip lacks, such as 2.4|2.5
                 requirements += make_unreadable_install(text, origin).requirements
-    return CondaRequest(Install(tuple(requirements), installer="conda", torch_backend=build), python)
+    install = Install(tuple(requirements), installer="conda", torch_backend=build)
+    return CondaRequest(install, python, frozenset(others - CORE_PACKAGES - {"python", ""}))
+
+
+def _guess_pip_name(specification: str) -> str:
+    name = from_conda(re.split(r"[^\w.-]", specification.strip().rpartition("::")[2])[0])
+    name = name.removesuffix("-base")
+    return "opencv-python" if name in ("opencv", "py-opencv") else name
 
 
 def _find_torch_build(name: str, version: str, build: str) -> str:
@@ -94,5 +104,5 @@ def read_environment(text: str, path: str, reader: RequirementsReader) -> Facts:
         ),
         values={Key.PYTHON_ENV: Fact("conda", Location(path))}
         | ({Key.PYTHON: request.python} if request.python else {}),
-        omitted=frozenset({"setuptools"}),  # conda installs it with pip
+        omitted=request.others | {"setuptools"},  # conda installs setuptools with pip
     )

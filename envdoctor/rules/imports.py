@@ -20,7 +20,16 @@ def is_left_out(name: str, facts: Facts) -> bool:
     """Nothing in the install brings the package, and the repository tells nobody to install it."""
     if not facts.code or name in facts.code.requested or not _is_absent(name, facts):
         return False
-    return not _is_advised(name, facts.code.install_advice)
+    return not (_is_advised(name, facts.code.install_advice) or _may_come_from_another_list(name, facts))
+
+
+def _may_come_from_another_list(name: str, facts: Facts) -> bool:
+    """The script may be meant for another of the repository's environments, which gets the package indirectly."""
+    if not facts.code or facts.may_install is None:
+        return False
+    brings = load_matrix().section("full.brings")
+    others = facts.code.requested - facts.may_install
+    return "" in others or any(name in brings.get(other, ()) for other in others)  # "" is an unknown project
 
 
 def _is_absent(name: str, facts: Facts) -> bool:

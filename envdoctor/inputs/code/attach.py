@@ -50,7 +50,12 @@ class CodeAssigner:
         }
         self._collector = CodeCollector(repository, {*self._named, *self._launched})
         self._sources = [(path, facts) for path, facts in sources if find_core_requests(facts)]
-        used = [facts for _, facts in sources if facts.is_offered or not facts.is_unused]
+        # The project's own requirements count even if the README's way to them was not understood.
+        used = [
+            facts
+            for _, facts in sources
+            if facts.is_offered or not facts.is_unused or facts.label in ("setup.py", "pyproject.toml")
+        ]
         self._requested = frozenset(
             name for facts in used for name in (*facts.packages, *(one.name for one in facts.requirements))
         )
