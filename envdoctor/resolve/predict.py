@@ -140,7 +140,8 @@ class _Prediction:
         if given.code and not (was_partial or self._failed_step):
             from envdoctor.resolve.contents import list_contents
 
-            may_install = list_contents(given.installs, self._packages, self._matrix)
+            present = {name: Package(name) for name in given.omitted} | self._packages
+            may_install = list_contents(given.installs, present, self._matrix)
         return given._replace(
             may_install=may_install,
             packages=dict(self._packages),

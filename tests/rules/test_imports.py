@@ -129,3 +129,21 @@ def test_the_main_branch_is_at_least_the_last_release(check, url, python, expect
     pins = f"torch\ngit+https://github.com/{url}\n"
     found = check("from transformers import AdamW", pins, create=CONDA.format(python))
     assert next((rule for rule, each in found.items() if each["severity"] == "error"), None) == expected
+
+
+@pytest.mark.parametrize(
+    ("packages", "code"),
+    [
+        ("einops", "import einops"),
+        ("conda-forge::matplotlib-base=3.9", "import PIL"),
+        ("opencv", "import cv2"),
+    ],
+)
+def test_what_conda_installs_is_not_missing(check, packages, code):
+    assert "code-not-installed" in check(code)
+    assert "code-not-installed" not in check(code, create=f"{CONDA.format('3.10')}\nconda install {packages}")
+
+
+def test_conda_may_install_psutil_for_a_build(check):
+    steps = f"{CONDA.format('3.10')}\nconda install psutil\npip install torch==2.6.0\n{FLASH}"
+    assert "build-without-psutil" not in check("", create=steps)

@@ -41,6 +41,7 @@ class InstallTracker:
         self.makes_venv = False
         self._venv = ""
         self._makers: dict[str, Fact] = {}  # the tool that made each virtual environment
+        self._from_conda = frozenset[str]()  # the packages whose versions are not predicted
         self._pip_config: dict[str, Word] = {}  # as the variables that it stands for
 
     def fork(self, files: ScriptFiles) -> InstallTracker:
@@ -80,7 +81,7 @@ class InstallTracker:
             if maker := self._makers.get(venv) or self._makers.get(""):
                 values = {**values, Key.PYTHON_ENV: maker}
             stack = base._replace(label=base.label + suffix, installs=base.installs + installs, values=values)
-            stacks.append(stack._replace(omitted=self._list_preinstalled(stack)))
+            stacks.append(stack._replace(omitted=self._list_preinstalled(stack) | self._from_conda))
         return stacks
 
     def _list_preinstalled(self, stack: Facts) -> frozenset[str]:
@@ -270,6 +271,7 @@ class InstallTracker:
                 (word.text, Location(call.path, word.line)) for word in arguments.positional
             )
             self._add(request.install, call, venv)
+            self._from_conda |= request.others
             if request.python:
                 self.pythons[venv or self._venv] = self.pythons[self._venv] = request.python
 
@@ -282,6 +284,7 @@ class InstallTracker:
             return
         self.reader.used.add(os.path.realpath(path))
         facts = read_environment(read_text(path), path, self.reader)
+        self._from_conda |= facts.omitted
         for install in facts.installs:
             self._add(install, call, venv)
         if Key.PYTHON in facts.values:
