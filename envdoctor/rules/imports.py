@@ -29,7 +29,7 @@ def _may_come_from_another_list(name: str, facts: Facts) -> bool:
         return False
     brings = load_matrix().section("full.brings")
     others = facts.code.requested - facts.may_install
-    return "" in others or any(name in brings.get(other, ()) for other in others)  # "" is an unknown project
+    return "" in others or any(name in brings.get(other, ()) for other in others)  # "" is a project from git
 
 
 def _is_absent(name: str, facts: Facts) -> bool:

@@ -57,7 +57,12 @@ class CodeAssigner:
             if facts.is_offered or not facts.is_unused or facts.label in ("setup.py", "pyproject.toml")
         ]
         self._requested = frozenset(
-            name for facts in used for name in (*facts.packages, *(one.name for one in facts.requirements))
+            name
+            for facts in used
+            for name in (
+                *facts.packages,
+                *(one.name for one in facts.requirements if one.name or "git+" in (one.url or "")),
+            )
         )
         self._source_paths = {path for path, _ in self._sources}
         self._usual = {path for path, facts in self._sources if not facts.assumption}
