@@ -71,6 +71,7 @@ def test_only_the_code_that_the_readme_leads_to_gives_errors(check, readme, seve
         ("scripts/train_72b.py", "", "warning"),
         ("eval/train.py", "", None),
         ("verl/train.py", "", None),
+        ("cold_start/examples/train.py", "", None),
         ("part/train.py", "part/requirements.txt", None),
     ],
 )
@@ -277,3 +278,10 @@ def test_a_program_at_a_path_of_the_authors_machine_is_found():
         }
     )
     assert [job.files for stack in read_stacks(["."]) for job in stack.jobs] == [{"a/go.py"}]
+
+
+def test_a_saved_freeze_is_not_the_install_of_the_readme(check):  # noqa: F811
+    freeze = "".join(f"a{number:02}==1.0\n" for number in range(20)) + "transformers==5.1.0\nvllm==0.7.3\n"
+    write({"README.md": INSTALL + block("python train.py"), "train.py": GOOD, "old/pip_freeze.txt": freeze})
+    assert check(".")["vllm-old-with-transformers5"] == "note"
+    assert check("old/pip_freeze.txt")["vllm-old-with-transformers5"] == "error"

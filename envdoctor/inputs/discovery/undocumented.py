@@ -133,6 +133,7 @@ class _Rater:
         return not (
             (self._is_framework and folders not in ([], ["scripts"]))
             or any(map(is_side_task, name.split(os.sep)))
+            or "examples" in folders[1:]  # those of another project
             or name in self._manual.side
             or name.startswith(self._apart)
             or os.path.abspath(os.path.join(self._root, name)).startswith(self._copies)
@@ -153,6 +154,9 @@ class _Rater:
         """None if it is not to be checked."""
         manual = self._manual
         is_stray = document.kind == "guide" and bool(manual.named) and name not in manual.named
+        if (listing := document.report) and listing.packages and self._has_install and self._has_training:
+            why = f"the packages of {document.path}, which the README does not install"
+            return document._replace(report=listing._replace(assumption=why, is_unused=True))
         if not (self._has_install or self._has_training or is_stray) or document.report:
             return document
         if document.launch.jobs or not (document.stacks or document.mistakes):
