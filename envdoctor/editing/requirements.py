@@ -85,7 +85,10 @@ def edit_requirement(
 ) -> None:
     """Changes the given parts only. `version` is all that follows the name and extras: `==1.0` or ` @ URL`."""
     code = re.sub(_COMMENT, "", file.read(statement.first, statement.last))
-    if version is not None:
+    one = statement.requirement
+    if version is not None and one and one.name and re.match(r"\s*(-|[\w+]+://)", code):  # a URL alone
+        code = one._replace(specifier=version).spelled + (f"; {one.marker}" if one.marker else "")
+    elif version is not None:
         edited = replace_version(code, version)
         expected = replace_version(statement.text, version)
         # A line can also be continued in the middle of a word. It is then written as one line.

@@ -29,6 +29,7 @@ def find_word(line: str, name: str) -> re.Match[str] | None:
         elif not part.start() and "uninstall" not in part[0]:
             words += _WORD.finditer(code, 0, part.end())
     named = [word for word in words if name in (normalise_name(word["name"]), from_conda(word["name"]))]
+    named = [word for word in named if not re.match(r"\s*@", code[word.end() :])]  # a URL follows
     return max(named, key=lambda word: bool(word["version"]), default=None)
 
 

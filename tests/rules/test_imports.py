@@ -147,3 +147,22 @@ def test_what_conda_installs_is_not_missing(check, packages, code):
 def test_conda_may_install_psutil_for_a_build(check):
     steps = f"{CONDA.format('3.10')}\nconda install psutil\npip install torch==2.6.0\n{FLASH}"
     assert "build-without-psutil" not in check("", create=steps)
+
+
+MAIN = "git+https://github.com/huggingface/transformers.git"
+
+
+@pytest.mark.parametrize("line", [MAIN, f"-e {MAIN}#egg=transformers", f"transformers @ {MAIN}@main"])
+def test_the_fix_replaces_a_main_branch_with_a_release(check, envdoctor, tmp_path, line):
+    check("from transformers import AdamW", f"torch==2.6.0\n{line}\n", create=CONDA.format("3.11"))
+    envdoctor("check", ".", "--fix")
+    assert (tmp_path / "requirements.txt").read_text().split("\n")[1] == "transformers==4.49.0"
+
+
+@pytest.mark.parametrize("word", [MAIN, f'"transformers @ {MAIN}"'])
+def test_the_fix_leaves_a_url_in_a_command_whole(check, envdoctor, tmp_path, word):
+    check(
+        "from transformers import AdamW", "torch==2.6.0", create=f"{CONDA.format('3.11')}\npip install {word}"
+    )
+    envdoctor("check", ".", "--fix")
+    assert f"pip install {word}" in (tmp_path / "README.md").read_text()
