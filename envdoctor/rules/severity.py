@@ -36,9 +36,12 @@ def limit_to_use(finding: Finding, contexts: Sequence[Context]) -> Finding:
     may_crash = (finding.severity, finding.effect) == ("warning", "crash")
     if contexts[0].facts.is_documented and part == ("launch",) and may_crash:
         return finding._replace(severity="note")  # The command's authors would have seen it.
+    tables = matrix.section("parts")
+    # These come along with torch, so a program that is not in sight is no sign of their use.
+    if contexts[0].facts.is_documented and any(usages) and tables["always_imported_by"].keys() & part:
+        usages.discard(None)
     if None in usages or rule.stage == "install" or rule.area in ("code", "launch"):
         return finding
-    tables = matrix.section("parts")
     importers = (tables["always_imported_by"].get(name) for name in part)
     if set(part).isdisjoint(tables["optional_packages"]) or any(
         contexts[0].in_range(*each) is not False for each in importers if each

@@ -285,3 +285,17 @@ def test_a_saved_freeze_is_not_the_install_of_the_readme(check):  # noqa: F811
     write({"README.md": INSTALL + block("python train.py"), "train.py": GOOD, "old/pip_freeze.txt": freeze})
     assert check(".")["vllm-old-with-transformers5"] == "note"
     assert check("old/pip_freeze.txt")["vllm-old-with-transformers5"] == "error"
+
+
+def test_a_program_that_is_not_in_sight_is_no_use_of_torchaudio(check):  # noqa: F811
+    pins = "pip install torch==2.6.0 torchaudio==2.11.0 transformers==4.51.3 accelerate"
+    write({"README.md": block(pins, "bash run.sh"), "train.py": GOOD})
+    write({"run.sh": "torchrun train.py\ntorchrun /elsewhere/other.py"})
+    assert check(".")["companion-of-other-build"] == "note"
+
+
+def test_the_readme_of_a_copied_framework_is_not_checked():
+    readme = INSTALL + "We include [the framework](lib/README.md)." + block("python train.py")
+    write({"README.md": readme, "train.py": GOOD, "lib/README.md": block("pip install vllm==0.7.3")})
+    write({"lib/pyproject.toml": "[project]\nname='verl'\ndependencies=['torch']"})
+    assert {each.label for each in read_stacks(["."])} == {"README.md"}

@@ -167,6 +167,8 @@ class _Rater:
             return self._mark_extras(_mark_published(document))
         if self._is_installed(name, document):
             return self._mark_extras(document)
+        if self._has_training and os.path.abspath(document.path).startswith(self._copies):
+            return None
         if name in manual.side | manual.named or (name == "Dockerfile" and "docker" in manual.text.lower()):
             why = f"an install from {document.path}, which the README does not require"
             offered = document._replace(
