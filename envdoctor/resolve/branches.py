@@ -8,7 +8,6 @@ from envdoctor.knowledge.loader import Matrix
 from envdoctor.model.facts import Facts, Install, Requirement, Unchecked
 
 DEFAULT_BRANCH = r"git\+https://github\.com/([\w-]+)/[\w-]+(\.git|/)?(@main|@master)?(#egg=.*)?"
-_LIBRARIES = ("transformers", "trl", "peft", "accelerate", "datasets", "deepspeed")
 
 
 def replace_branches(facts: Facts, matrix: Matrix) -> Facts:
@@ -38,7 +37,12 @@ def replace_branches(facts: Facts, matrix: Matrix) -> Facts:
 
 def _is_default_branch(one: Requirement, matrix: Matrix) -> bool:
     # The URL must be written as such: the URL of a clone, or of a table of sources, leaves out the chosen commit.
-    if not (one.url and one.name in _LIBRARIES and one.origin and "git+" in one.origin.text):
+    if not (
+        one.url
+        and one.name in matrix.policy["released_from_main"]
+        and one.origin
+        and "git+" in one.origin.text
+    ):
         return False
     branch = re.fullmatch(DEFAULT_BRANCH, one.url)
     return branch is not None and branch[1].lower() in matrix.policy["upstream_owners"]

@@ -15,14 +15,14 @@ from envdoctor.system.files import read_optional
 _FAMILIES = (
     "NCCL_", "TORCH_", "PYTORCH_", "CUDA_", "GLOO_", "VLLM_", "TRITON_", "FLASHINFER_", "FLASH_ATTENTION_",
     "DS_", "ACCELERATE_", "NVTE_", "NVSHMEM_", "UCX_", "FI_", "SGLANG_", "RAY_EXPERIMENTAL_",
-    "RAY_CGRAPH_", "XFORMERS_", "BNB_",
+    "RAY_CGRAPH_", "XFORMERS_", "BNB_", "UNSLOTH_", "INFONCE_",
 )  # fmt: skip
 _SINGLES = (
     "LD_LIBRARY_PATH", "LD_PRELOAD", "NVIDIA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES",
     "ASCEND_RT_VISIBLE_DEVICES", "OMP_NUM_THREADS", "MKL_THREADING_LAYER", "MAX_JOBS",
     "NPROC_PER_NODE", "NNODES", "NODE_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT",
     "DISABLE_VERSION_CHECK", "MODELSCOPE_CACHE", "USE_HF", "USE_MODELSCOPE_HUB", "HF_HUB_OFFLINE",
-    "HF_HUB_DISABLE_XET", "HF_HUB_ENABLE_HF_TRANSFER",
+    "HF_HUB_DISABLE_XET", "HF_HUB_ENABLE_HF_TRANSFER", "FPS",
 )  # fmt: skip
 _SWITCH_STATES = ("", "0", "1", "true", "false", "yes", "no", "on", "off")
 _MAYBE_SECRET = r"[A-Za-z0-9]{24}|[{\"']"  # an opaque token, or JSON, which may hold anything
