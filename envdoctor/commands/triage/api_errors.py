@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from envdoctor.commands.triage.attribution import Attribution
 from envdoctor.commands.triage.evidence import Evidence, Explanation, Relevance, Status
 from envdoctor.commands.triage.missing_symbols import MissingSymbol, parse_missing_symbol
+from envdoctor.commands.triage.release_dates import find_release_of_its_day
 from envdoctor.inputs.logs.frames import OWN, PYTHON
-from envdoctor.knowledge import versions
 from envdoctor.knowledge.loader import Matrix
 from envdoctor.knowledge.rule_files import compile_fields
 from envdoctor.model.facts import Observation, Severity
@@ -140,15 +140,10 @@ class _Mismatch:
 
     def _suggest_release(self, consumer: str) -> str:
         """Suggests the provider's newest release on the day when the consumer was released."""
-        own, other = self._matrix.catalog(consumer), self._matrix.catalog(self._provider)
-        version = consumer in self._packages and self._packages[consumer].version
-        if not (own and other and version) or versions.public(version) not in own.versions:
+        then = find_release_of_its_day(consumer, self._provider, self._context)
+        if not then or self._context.in_range(self._provider, f"=={then}"):
             return ""
-        available = other.until(own.dates[own.nearest(version)]) & ~other.prereleases & ~other.yanked
-        then = other.versions[available.bit_length() - 1]
-        if not available or self._context.in_range(self._provider, f"=={then}"):
-            return ""
-        return f"Try {self._provider}=={then}, the newest when {consumer} {version} came out."
+        return f"Try {self._provider}=={then}, the newest when {self._with_version(consumer)} came out."
 
     def _explain_other_install(self) -> Explanation:
         summary = f"{self._describe_missing()} is missing, though {self._with_version(self._provider)} should have it"

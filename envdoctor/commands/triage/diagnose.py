@@ -12,6 +12,7 @@ from envdoctor.commands.triage.merge import add_pins, merge_check_findings, merg
 from envdoctor.commands.triage.positions import find_positions
 from envdoctor.commands.triage.rank import rank_check_findings, rank_findings
 from envdoctor.commands.triage.recorded import add_recorded_calls, find_ras_straggler
+from envdoctor.commands.triage.release_dates import add_newer_packages
 from envdoctor.commands.triage.root_cause import find_root_cause
 from envdoctor.commands.triage.signatures import match_signatures
 from envdoctor.commands.triage.stacks import StackGroups, describe_stack_groups, group_stacks
@@ -61,6 +62,9 @@ def diagnose(logs: Sequence[Log], stacks: Sequence[Facts], config: Config, finde
 
     seen = _observe(logs, timeline, from_stacks, config)
     findings = rank_findings(explanations, seen, timeline, others, matrix)
+    findings = [
+        add_newer_packages(one, contexts[0]) if one.rule == "unexplained-failure" else one for one in findings
+    ]
     has_answer = any(finding.severity != "note" for finding in findings)
     findings += rank_check_findings(others, findings, matrix)
     gaps = [gap for gap in known.unchecked if facts.packages or not gap.is_unstated_target]

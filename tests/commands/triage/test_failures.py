@@ -269,3 +269,15 @@ def test_missing_weights_are_reported_unless_they_are_a_new_head(triage, key, ru
     table = f"Qwen2 LOAD REPORT from: m\nlm_head.weight | UNEXPECTED |\n{key} | \x1b[31mMISSING\x1b[0m |\n"
     report = triage(table + "{'loss': 1.0}\n" * 9)
     assert [one.rule for one in report.findings if one.severity != "note"] == rules
+
+
+@pytest.mark.parametrize(
+    ("transformers", "subjects"), [("4.57.1", ("trl", "transformers")), ("4.52.4", ("trl",))]
+)
+def test_an_unknown_error_names_the_packages_that_are_newer_than_the_framework(
+    triage, traceback, transformers, subjects
+):
+    log = traceback("IndexError: too many indices", "trl/trainer/sft_trainer.py:compute_loss")
+    finding = triage(log, trl="0.18.2", transformers=transformers).findings[0]
+    assert (finding.rule, finding.subjects) == ("unexplained-failure", subjects)
+    assert any("transformers==4.52.4" in step for step in finding.look_at) == ("transformers" in subjects)
