@@ -67,7 +67,9 @@ class Context(NamedTuple):
             return None
         if not versions.is_development(package.version):
             return self.matrix.admits(package.name, versions.public(package.version), specifier)
-        sides = [versions.satisfies(version, specifier) for version in versions.neighbours(package.version)]
+        build = f"{package.name}=={versions.public(package.version)}"
+        around = versions.neighbours(self.matrix.policy["next_release"].get(build, package.version))
+        sides = [versions.satisfies(version, specifier) for version in around]
         if self.development_side is not None:
             return sides[self.development_side]
         return sides[0] if sides[0] == sides[1] else None

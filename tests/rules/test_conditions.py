@@ -39,6 +39,8 @@ def truth(condition, example):
         ("transformers>=5.0.0", "transformers==5.0", True),
         ("trl<0.16.0", "trl==0.16.0.dev0", None),
         ("trl<0.17.0", "trl==0.16.0.dev0", True),
+        ("verl>=0.5.0", "verl==0.5.0.dev0", True),
+        ("verl<0.6.0", "verl==0.5.0.dev0", None),
         ("torch==2.5.1", "vllm==0.7.3", True),
         ("nccl==2.21.5", "torch==2.6.0", True),
         ("nccl==2.21.5", "nvidia-nccl-cu12==2.21.5 nvidia-nccl-cu13==2.28.9", None),
