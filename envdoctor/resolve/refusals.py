@@ -41,7 +41,9 @@ def find_refusal(one: Requirement, install: Install, platform: Platform, matrix:
     if source.may_hold_more or not source.is_known:
         return None
     local = versions.local(pin)
-    if local and is_index_build(local):
+    if local and local == install.torch_backend and not install.installer:
+        return None  # a base image holds it
+    if local and is_index_build(local) and one.name != "vllm":
         if local == source.build or source.build == "auto" or any(local in url for url in install.indexes):
             return None
         why = f"Only PyTorch's {local} index has +{local} builds, and this install does not use it."

@@ -36,6 +36,7 @@ def refusals(tmp_path):
         ("python-apt==2.4.0+ubuntu3", None, "Remove it: "),
         ("conda==23.7.4", None, "Remove it, or install it with conda."),
         ("distro-info===0.23ubuntu1", None, "Pin a published release"),
+        ("vllm==0.20.0+cu129", None, "Pin a published release"),
         ("torch==1.13.1+cu116", None, f"Add --extra-index-url {PYTORCH}/cu116"),
         (
             f"torch==2.5.1+cu118 --extra-index-url {PYTORCH}/cu121",
@@ -72,6 +73,10 @@ def test_installs_that_look_alike_and_work(refusals, script, python):
     assert refusals(script, python=python) == []
 
 
+def test_the_build_that_an_image_holds_needs_no_index(refusals):
+    assert refusals("FROM vllm/vllm-openai:v0.20.0-cu129", "Dockerfile") == []
+
+
 def test_the_lines_of_a_conda_freeze_are_one_error(refusals):
     lines = [f"{name} @ {FROZEN.format(name)}" for name in ("six", "packaging")]
     (found,) = refusals("\n".join(["torch", *lines, "mine @ file:///work/mine"]), "requirements.txt")
@@ -81,3 +86,9 @@ def test_the_lines_of_a_conda_freeze_are_one_error(refusals):
 def test_a_file_alone_may_be_installed_with_an_index_that_it_does_not_name(refusals):
     (found,) = refusals("torch==2.5.1+cu121\ntorchvision==0.20.1+cu121", "requirements.txt")
     assert (found.subjects, found.max_severity) == (("torch", "torchvision"), "warning")
+
+
+def test_a_failing_build_does_not_count_where_there_is_a_wheel(refusals):
+    assert refusals("pip install torch pyyaml==6.0 pandas==2.0.3 pyarrow==14.0.1", python="3.11") == []
+    (found,) = refusals("pip install torch pyyaml==6.0", python="3.12")
+    assert found.subjects == ("pyyaml",)
