@@ -67,6 +67,9 @@ class CandidateSet:
         self.displacing: list[Incompatibility] = []  # choices for which an unbound package would have to move
         self.extras_read: dict[str, set[str]] = {}  # "" is the package itself
         self._unbound, self._reach, self._find_catalog = unbound, reach, find_catalog or matrix.catalog
+        # An installer chooses a predicted neighbour again to fit, so no range on it needs testing.
+        stated = {name for name in fixed if fixed[name].basis not in ("predicted", "guessed")}
+        self._held = stated | (fixed.keys() & matrix.packages.keys())
         self._pending: list[str] = []
         # What a package that must be installed leaves open to another. Other releases need not be read.
         self._possible: dict[str, Choices] = {}
@@ -103,7 +106,7 @@ class CandidateSet:
             name, choices = row.name, choices_of(row.declared_by) & domain
             if not (choices and row.platforms & platform_bit) or name == owner:
                 continue
-            if (row.admitted is None and name not in self.fixed) or (other_build and is_cuda_library(name)):
+            if (row.admitted is None and name not in self._held) or (other_build and is_cuda_library(name)):
                 continue
             asking = {**given, owner: choices}
             self._require(owner, asking, name, row.specifier, row.admitted)
@@ -119,7 +122,7 @@ class CandidateSet:
         if name in self._unbound and name not in self.fixed:
             specifier, admitted = "", None
         if name in self.fixed:
-            version = self.fixed[name].version
+            version = self.fixed[name].version if name in self._held else None
             if asking and specifier and version and self.matrix.admits(name, version, specifier) is False:
                 found = self.displacing if name in self._unbound else self.declared
                 found.append(Incompatibility(asking, reason))

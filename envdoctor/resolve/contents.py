@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 
@@ -30,14 +31,19 @@ def list_contents(
     for node in pending:
         if node not in seen:
             seen.add(node)
-            name = node.partition("[")[0]
-            releases = _select_releases(name, packages.get(name), matrix)
-            pending += [name, *(other for other, mask in brings.get(node, {}).items() if mask & releases)]
+            package = packages.get(node.partition("[")[0])
+            pending += _list_brought(
+                node, package.version if package and package.basis != "guessed" else None, matrix
+            )
     return frozenset(node for node in seen if "[" not in node)
 
 
-def _select_releases(name: str, package: Package | None, matrix: Matrix) -> int:
-    """The release that is installed, or all of them if it is not certain which."""
-    catalog = matrix.full_catalog(name) if package and package.basis != "guessed" else None
-    position = catalog.position(package.version) if catalog and package else None
-    return -1 if not catalog or position is None or catalog.unread >> position & 1 else 1 << position
+@functools.cache
+def _list_brought(node: str, version: str | None, matrix: Matrix) -> list[str]:
+    """What this release requires, or what any release does if it is not certain which."""
+    name = node.partition("[")[0]
+    catalog = matrix.full_catalog(name) if version else None
+    position = catalog.position(version) if catalog else None
+    releases = -1 if not catalog or position is None or catalog.unread >> position & 1 else 1 << position
+    needed = matrix.section("full.brings").get(node, {})
+    return [name, *(other for other, mask in needed.items() if mask & releases)]

@@ -209,7 +209,7 @@ class InstallStep:
             need for name in self.pins.keys() & chosen.keys() for need in self._list_needs(name, chosen[name])
         ]
         unbounded = chosen.keys() & names
-        for name, specifier, *_ in chain(needs, self._install.requirements):
+        for name, specifier in (one[:2] for each in (needs, self._install.requirements) for one in each):
             if name in unbounded and has_upper_bound(specifier):
                 catalog = self.candidates.catalogs[name]
                 newest = next(split(choices_of(catalog.everything & ~catalog.prereleases)))

@@ -3,8 +3,7 @@
 The results are preferences: the solver checks them, and completes them if an installer gave up.
 """
 
-from __future__ import annotations
-
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
@@ -275,5 +274,6 @@ def _combine(first: Terms, second: Terms, name: str) -> Terms:
     return {other: mask for other, mask in both.items() if mask != ANY_CHOICE}
 
 
+@functools.cache
 def _strip_extra(name: str) -> str:
     return name.partition("[")[0]
