@@ -38,7 +38,8 @@ def add_newer_packages(finding: Finding, context: Context) -> Finding:
     # Those in the traceback are the most likely.
     names = sorted(newer, key=lambda name: name not in finding.subjects)[:_MAX_NEWER]
     if not names:
-        return finding
+        # Without a traceback, the framework is the only lead.
+        return finding._replace(subjects=finding.subjects or (caller,))
     pins = ", ".join(f"{name}=={newer[name]}" for name in names)
     step = (
         f"{caller} {packages[caller].version} is older than the installed {', '.join(names)}. "

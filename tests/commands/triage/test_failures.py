@@ -281,3 +281,7 @@ def test_an_unknown_error_names_the_packages_that_are_newer_than_the_framework(
     finding = triage(log, trl="0.18.2", transformers=transformers).findings[0]
     assert (finding.rule, finding.subjects) == ("unexplained-failure", subjects)
     assert any("transformers==4.52.4" in step for step in finding.look_at) == ("transformers" in subjects)
+
+
+def test_an_unknown_error_without_a_traceback_names_the_framework(triage):
+    assert triage("IndexError: too many indices\n", trl="0.18.2").findings[0].subjects == ("trl",)
