@@ -242,12 +242,14 @@ class _Prediction:
             refused.setdefault(refusal, []).append(one)
         for refusal, lines in refused.items():
             # A list of installed packages often names a special build, which an earlier command provides.
-            pins = (pinned_version(one) or "" for one in lines)
+            pins = [pinned_version(one) or "" for one in lines]
             is_special = any(versions.is_development(pin) or versions.local(pin) for pin in pins)
             may_be_installed = self._has_unknown_limits or (is_special and not install.installer)
-            self._observations.append(
-                report_refusal(refusal, lines, is_certain=refusal.is_certain or not may_be_installed)
-            )
+            found = report_refusal(refusal, lines, is_certain=refusal.is_certain or not may_be_installed)
+            # The command that installs this file is not in sight, and most likely names the index.
+            needs_index = not install.installer and all(map(versions.local, pins))
+            is_note = needs_index and not refusal.is_certain
+            self._observations.append(found._replace(max_severity="note") if is_note else found)
 
     def _resolve(self, install: Install, foreign: dict[str, Package]) -> None:
         installed, elsewhere = tuple(self._packages.items()), tuple(foreign.items())

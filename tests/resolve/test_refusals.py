@@ -85,7 +85,7 @@ def test_the_lines_of_a_conda_freeze_are_one_error(refusals):
 
 def test_a_file_alone_may_be_installed_with_an_index_that_it_does_not_name(refusals):
     (found,) = refusals("torch==2.5.1+cu121\ntorchvision==0.20.1+cu121", "requirements.txt")
-    assert (found.subjects, found.max_severity) == (("torch", "torchvision"), "warning")
+    assert (found.subjects, found.max_severity) == (("torch", "torchvision"), "note")
 
 
 def test_a_failing_build_does_not_count_where_there_is_a_wheel(refusals):
