@@ -40,10 +40,8 @@ def test_a_requirements_file_is_judged_by_what_it_would_install(envdoctor):
 
 
 def test_a_guess_at_what_would_be_installed_is_no_error(envdoctor):
-    done = envdoctor(
-        "check", write("requirements.txt", "vllm==0.8.5.post1\nxtuner==0.1.23\n"), "--format=json"
-    )
-    assert (done.status, "xtuner" in [gap["what"] for gap in done.json["unchecked"]]) == (0, True)
+    done = envdoctor("check", write("requirements.txt", "vllm==0.8.5.post1\noumi==0.1.12\n"), "--format=json")
+    assert (done.status, "oumi" in [gap["what"] for gap in done.json["unchecked"]]) == (0, True)
 
 
 def test_requirements_that_cannot_be_installed_together(envdoctor):
