@@ -1,6 +1,6 @@
 """Runs `envdoctor probe SCRIPT` on the cases of probe_trial.toml, and compares the findings with what each expects.
 
-Usage: PROBE_PYTHON=... probe_trial.py [--jobs N] [--skip PART] [--releases FOLDER] [--json FILE] [PATTERN...]
+Usage: PROBE_PYTHON=... probe_trial.py [--jobs N] [--skip PART] [--no-rules] [--releases FOLDER] [PATTERN...]
 
 PROBE_PYTHON needs torch, transformers, accelerate, peft and datasets. Each release that a case names is installed
 without its dependencies into a folder of its own, and put on PYTHONPATH.
@@ -10,6 +10,8 @@ import argparse
 import json
 import os
 import re
+import shutil
+import string
 import subprocess
 import sys
 import tempfile
@@ -37,16 +39,27 @@ def install(spec, folder):
         subprocess.run(command, check=True)
 
 
+def copy_without_rules(folder):
+    """A copy of the project that has no known fault: only the rules that give words to an observation."""
+    for name in ("envdoctor", "matrix"):
+        shutil.copytree(Path(__file__).parent.parent / name, folder / name)
+    for path in (folder / "matrix/rules").glob("*/*.toml"):
+        if not tomli.loads(path.read_text()).get("derived"):
+            path.unlink()
+
+
 def run_case(name, case, args):
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        for path, text in {**TABLE["files"], "train.sh": case["script"], **case.get("files", {})}.items():
+        script = string.Template(case["script"] + " $sizes").substitute(TABLE["words"])
+        for path, text in {**TABLE["files"], "train.sh": script, **case.get("files", {})}.items():
+            (folder / path).parent.mkdir(exist_ok=True)
             (folder / path).write_text(text)
         if "plant" in case:
             (folder / "site").mkdir()
             plants = (PLANT.format(**TABLE["plants"][name]) for name in case["plant"].split())
             (folder / "site/sitecustomize.py").write_text("".join(plants))
-        paths = [folder / "site", *(args.releases / spec for spec in list_releases(case))]
+        paths = [folder / "site", args.project, *(args.releases / spec for spec in list_releases(case))]
         environ = {
             **os.environ,
             "PYTHONPATH": os.pathsep.join([*map(str, paths), os.environ.get("PYTHONPATH", "")]),
@@ -102,15 +115,20 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("patterns", nargs="*", default=["^planted"])
     parser.add_argument("--jobs", type=int, default=1)
-    parser.add_argument("--skip", action="append", default=[], choices=("bisect", "resume"))
+    parser.add_argument("--skip", action="append", default=[], help="as for probe")
     parser.add_argument("--releases", type=Path, default=Path(tempfile.gettempdir(), "envdoctor-releases"))
     parser.add_argument("--json", type=Path, help="add each case's whole report to this file")
+    parser.add_argument("--no-rules", action="store_true", help="switch the matrix's known faults off")
     args = parser.parse_args()
-    cases = {name: case for name, case in TABLE["cases"].items() if re.search("|".join(args.patterns), name)}
+    cases = {
+        name: case for each in args.patterns for name, case in TABLE["cases"].items() if re.search(each, name)
+    }
     for spec in {spec for case in cases.values() for spec in list_releases(case)}:
         install(spec, args.releases)
     results = []
-    with ThreadPoolExecutor(args.jobs) as pool:
+    with tempfile.TemporaryDirectory() as args.project, ThreadPoolExecutor(args.jobs) as pool:
+        if args.no_rules:
+            copy_without_rules(Path(args.project))
         for future in as_completed([pool.submit(run_case, *each, args) for each in cases.items()]):
             result = future.result()
             results.append(result["passed"])

@@ -99,6 +99,8 @@ def trial_helper(reporter, spec, **_):
         "rounding": 0,
         "micro_batch_mean_error": 1,
         "logged_norm_ratio": 0,
+        "logged_loss_ratio": 0,
+        "worst_error": 1 - scale,
     }
     reporter.send_data(**{"update 1": json.dumps(update)}, compared=1, resumed="{}")
 

@@ -56,6 +56,25 @@ def test_a_fault_of_the_trial_itself_is_unchecked(probe, how, when):
     assert [gap for gap in outcome.unchecked if gap.what.startswith("training")]
 
 
+@pytest.mark.parametrize(("when", "rules"), [("ld_alpha", []), ('"stage": 3', ["trial-wrong-update"])])
+def test_only_a_difference_that_remains_without_unknown_settings_is_a_finding(probe, tmp_path, when, rules):
+    (tmp_path / "train.sh").write_text(f"{SCRIPT} --ld_alpha 0.5")
+    outcome = probe("scale", when)
+    assert [each.rule_id for each in outcome.observations] == rules
+    assert "ld_alpha" in [gap.what for gap in outcome.unchecked]
+
+
+def test_an_unknown_setting_can_be_the_trigger_of_a_hang(probe, tmp_path):
+    (tmp_path / "train.sh").write_text(f"{SCRIPT} --ld_alpha 0.5")
+    (found,) = probe("hang", "ld_alpha").observations
+    assert found.rule_id == "trial-hang" and "only with --ld_alpha 0.5" in found.detail
+
+
 def test_a_missing_package_is_unchecked(probe):
     outcome = probe(packages={"transformers": "5.17.0"})
     assert outcome.unchecked[-1].why == "this Python has no accelerate and deepspeed"
+
+
+def test_the_trial_goes_on_without_the_data_that_made_it_hang(probe):
+    outcome = probe("hang", '"masks_a_batch": true')
+    assert "updates are within" in outcome.checked[0]

@@ -11,8 +11,8 @@ from envdoctor.commands.check.run import check_stacks
 from envdoctor.commands.probe.nodes import NodeGroup
 from envdoctor.commands.probe.trial import plan as plans
 from envdoctor.commands.probe.trial.attempt import TrialAttempt
+from envdoctor.commands.probe.trial.faults import SUBJECTS, Fault, Verdict
 from envdoctor.commands.probe.trial.plan import Switch, TrialPlan
-from envdoctor.commands.probe.trial.verdict import SUBJECTS, Fault, Verdict
 from envdoctor.commands.triage.run import run_triage
 from envdoctor.config import Config
 from envdoctor.knowledge.frameworks import get_framework
@@ -22,7 +22,7 @@ from envdoctor.model.keys import FLAG, Key
 from envdoctor.wording import format_count, format_list
 
 _MAX_SIDE_BY_SIDE = 4
-_DATA_SWITCHES = (plans.MASKS, plans.MIXED_IMAGES, plans.SHORT_WINDOW)
+_DATA_SWITCHES = (plans.MASKS, plans.MIXED_IMAGES, plans.SHORT_WINDOW, plans.CONVERSATIONS, plans.IDLE_EXPERT)
 
 
 async def try_jobs(group: NodeGroup) -> bool:
@@ -39,6 +39,7 @@ class _JobTrial:
     def __init__(self, group: NodeGroup, number: int, plan: TrialPlan) -> None:
         self.group, self.number, self.plan, self.outcome = group, number, plan, group.outcome
         self.facts = group.nodes[0].facts._replace(jobs=(plan.job,), observations=())
+        self.off: list[str] = []  # the settings that every further attempt leaves out
 
     async def run(self) -> None:
         plan = self.plan
@@ -50,10 +51,26 @@ class _JobTrial:
             )
             return
         self.outcome.show_progress(f"training a tiny copy of {plan.name}")
-        attempt = TrialAttempt(self.group, self.number, plan, (), "resume" not in self.group.settings.skip)
+        resumes = "resume" not in self.group.settings.skip
+        attempt = TrialAttempt(self.group, self.number, plan, (), resumes)
         verdict = await attempt.run()
-        self.outcome.unchecked += [*plan.unchecked, *dict.fromkeys(verdict.unchecked)]
+        self.outcome.unchecked += plan.unchecked
         self._report_gaps(attempt)
+        verdict = await self._leave_out_unknown(attempt, verdict, resumes)
+        while True:
+            left_out = len(self.off)
+            await self._report_all(verdict, attempt)
+            if len(self.off) == left_out:
+                break
+            # A fault that needs the trial's unusual data may have hidden others.
+            attempt = TrialAttempt(self.group, self.number, plan, self.off, resumes)
+            verdict = await self._leave_out_unknown(attempt, await attempt.run(), resumes)
+
+    async def _report_all(self, verdict: Verdict, attempt: TrialAttempt) -> None:
+        plan = self.plan
+        self.outcome.unchecked += [
+            each for each in dict.fromkeys(verdict.unchecked) if each not in self.outcome.unchecked
+        ]
         if verdict.passed:
             where = f"{format_count(plan.ranks, 'rank')} on the {'GPU' if plan.on_gpu else 'CPU'}"
             copy = f"{plan.framework} {plan.method}, a tiny {attempt.data.get('model_type')}, {where}"
@@ -61,10 +78,29 @@ class _JobTrial:
         for fault in verdict.faults:
             if fault.severity == "note":
                 await self._report(fault, ())
-        if faults := [
-            each for level in ("error", "warning") for each in verdict.faults if each.severity == level
-        ]:
-            await self._report(faults[0], faults[1:])  # the later ones usually follow from the first
+        faults = [each for level in ("error", "warning") for each in verdict.faults if each.severity == level]
+        for at, fault in enumerate(faults):
+            if await self._report(fault, faults[at + 1 :]):  # the later ones usually follow from this one
+                break
+
+    async def _leave_out_unknown(self, attempt: TrialAttempt, verdict: Verdict, resumes: bool) -> Verdict:
+        """A setting that the reference does not know may be meant to change the result."""
+        refused = [FLAG(name) for name in attempt.data.get("unknown_arguments", "").split()]
+        unknown = [key for key in plans.list_unknown(self.plan) if key not in refused + self.off]
+        if not unknown or not verdict.faults:
+            return verdict
+        first = verdict.faults[0]
+        sure = [each for each in verdict.faults if each.is_always_wrong and each.severity == "error"]
+        if sure or (first.log and self._find_known_fault(first)):
+            return verdict._replace(faults=sure or [first])
+        self.off, names = self.off + unknown, ", ".join(key.partition(".")[2] for key in unknown)
+        self.outcome.show_progress(f"trying again without {names}")
+        second = await TrialAttempt(self.group, self.number, self.plan, self.off, resumes).run()
+        remaining = [each.rule_id for each in second.faults]
+        changes = "; ".join(each.summary for each in verdict.faults if each.rule_id not in remaining)
+        why = "the reference does not know these settings, so the results are from a trial without them"
+        self.outcome.add_unchecked(names, f"{why}. With them: {changes}" if changes else why)
+        return second
 
     def _report_gaps(self, attempt: TrialAttempt) -> None:
         if error := attempt.data.get("model_error"):
@@ -76,7 +112,8 @@ class _JobTrial:
         if attempt.nodes[1:]:
             self.outcome.add_unchecked("save and resume", "the nodes share no temporary folder")
 
-    async def _report(self, fault: Fault, others: Sequence[Fault]) -> None:
+    async def _report(self, fault: Fault, others: Sequence[Fault]) -> bool:
+        """False if it is only listed as unchecked."""
         self.outcome.show_progress(fault.summary)
         known = self._find_known_fault(fault) if fault.severity != "note" else None
         searches = fault.severity == "error" and "bisect" not in self.group.settings.skip
@@ -85,16 +122,19 @@ class _JobTrial:
             self.outcome.add_unchecked(
                 f"training with {self.plan.name}", f"{why}: {fault.summary}. {fault.detail}".strip()
             )
-            return
+            return False
         severity, details, fixes = fault.severity, [fault.detail], []
         if others:
             details.append(f"Also: {'; '.join(other.summary for other in others)}.")
         if trigger:
             details.append(f"It happens only with {trigger.trigger}.")
+            if not (fault.is_certain or fault.log or plans.is_neutral(self.plan, trigger.key)):
+                severity = least_severe(severity, "warning")  # a release may define this loss in its own way
             if trigger.key in _DATA_SWITCHES:
                 severity = least_severe(severity, "warning")
+                self.off += [trigger.key] if fault.comparison == "training" else []
                 fixes.append(
-                    f"Make sure that your data never gives {trigger.trigger}: without it, the trial passed."
+                    f"Make sure that your data never gives {trigger.trigger}: without it, this did not happen."
                 )
             elif trigger.workaround:
                 fixes.append(f"{trigger.workaround}: with that change, the trial passed.")
@@ -106,13 +146,16 @@ class _JobTrial:
         origins = dict.fromkeys(filter(None, (trigger and trigger.origin, self.plan.job.origin)))
         detail, fix = " ".join(filter(None, details)), " ".join(fixes)
         self.outcome.add_finding(fault.rule_id, fault.summary, detail, fix, (), severity, tuple(origins))
+        return True
 
     def _doubt(self, fault: Fault, trigger: Switch | None, known: Finding | None, always: bool) -> str:
         """Why the trial itself may be the cause."""
         if known and fault.rule_id == "trial-crash":
             return ""
-        if trigger and trigger.key == plans.ARCHITECTURE:
+        if trigger and trigger.key == plans.ARCHITECTURE and (fault.log or not fault.is_certain):
             return "only the tiny copy of this architecture fails, which shrinking may have caused"
+        if plans.list_splits(self.plan.settings) and (fault.rule_id == "trial-crash" or not fault.is_certain):
+            return "the trial's own model, data or reference may not suit this kind of parallelism"
         if fault.rule_id == "trial-crash" and not always:
             key, uses_deepspeed = trigger and trigger.key, Key.LAUNCH_DEEPSPEED in self.plan.settings
             if (
@@ -123,20 +166,13 @@ class _JobTrial:
                 return "DeepSpeed fails on the CPU, which does not show how it works on a GPU"
             if key in (Key.LAUNCH_USE_VLLM, Key.LAUNCH_GRAD_ACCUM, plans.RANKS) and not fault.is_certain:
                 return "the framework may be refusing the trial's own sizes"
-        if (
-            fault.rule_id == "trial-wrong-update"
-            and not fault.is_certain
-            and trigger
-            and FLAG.holds(trigger.key)
-        ):
-            return f"the reference may not know how this release applies {trigger.trigger}"
         return (
             "" if fault.is_certain or trigger else "the trial's own model, data or reference may be the cause"
         )
 
     async def _find_trigger(self, fault: Fault) -> tuple[bool, Switch | None]:
         """Whether it happens with every switch left out, and the first switch without which it does not."""
-        switches = plans.list_switches(self.plan)
+        switches = [each for each in plans.list_switches(self.plan) if each.key not in self.off]
         # The first attempt leaves out every setting. If that fails too, no setting is the trigger.
         candidates = [
             [each.key for each in switches if each.key != plans.RANKS],
@@ -149,7 +185,13 @@ class _JobTrial:
             self.outcome.show_progress(f"trying again without {'; without '.join(names)}")
             verdicts = await asyncio.gather(*(self._attempt(candidates[at], fault) for at in numbers))
             for at, verdict in zip(numbers, verdicts, strict=True):
-                if at and _passes(verdict, fault):
+                is_cured = (
+                    at
+                    and fault.comparison == "training"
+                    and switches[at - 1].key in _DATA_SWITCHES
+                    and _ends(verdict)
+                )
+                if is_cured or (at and _passes(verdict, fault)):
                     return False, switches[at - 1]
             if not first and any(other.rule_id == fault.rule_id for other in verdicts[0].faults):
                 return True, None
@@ -157,7 +199,7 @@ class _JobTrial:
 
     async def _attempt(self, off: Collection[str], fault: Fault) -> Verdict:
         return await TrialAttempt(
-            self.group, self.number, self.plan, off, fault.comparison == SUBJECTS["resumed"]
+            self.group, self.number, self.plan, [*self.off, *off], fault.comparison == SUBJECTS["resumed"]
         ).run()
 
     def _find_known_fault(self, fault: Fault) -> Finding | None:
@@ -173,6 +215,10 @@ class _JobTrial:
         return next(
             (each for each in matching if each.severity == "error" and not rules[each.rule].derived), None
         )
+
+
+def _ends(verdict: Verdict) -> bool:
+    return bool(verdict.passed) and all(each.comparison != "training" for each in verdict.faults)
 
 
 def _passes(verdict: Verdict, fault: Fault) -> bool:

@@ -11,9 +11,10 @@ from typing import Any
 from envdoctor.commands.probe.nodes import NodeGroup, Rank, TaskRun
 from envdoctor.commands.probe.outcome import summarise_error
 from envdoctor.commands.probe.stages.collective import share_gpu
+from envdoctor.commands.probe.trial.faults import SUBJECTS, Fault, Verdict
 from envdoctor.commands.probe.trial.plan import TrialPlan
 from envdoctor.commands.probe.trial.spec import build_spec
-from envdoctor.commands.probe.trial.verdict import SUBJECTS, Fault, Verdict, judge
+from envdoctor.commands.probe.trial.verdict import judge
 from envdoctor.model.facts import Unchecked
 from envdoctor.redaction import redact
 from envdoctor.wording import format_list
@@ -88,7 +89,10 @@ class TrialAttempt:
         subject = SUBJECTS["resumed"] if is_in_resume else "training"
         if isinstance(problem, Fault):
             summary = f"{'A resumed run' if is_in_resume else 'Training'} {problem.summary}"
-            verdict.faults.append(problem._replace(summary=summary, comparison=subject))
+            is_certain = problem.is_certain or is_in_resume  # the same arguments have just worked
+            verdict.faults.append(
+                problem._replace(summary=summary, comparison=subject, is_certain=is_certain)
+            )
         elif problem:
             verdict.unchecked.append(Unchecked(subject, problem))
         return verdict
@@ -164,4 +168,10 @@ def _describe_hang(stalled: Sequence[TaskRun]) -> Fault:
         for at, run in enumerate(stalled)
         for line in f"Thread 0x{at + 1:016x} (most recent call first):\n{run.stack}".splitlines()
     )
-    return Fault("trial-hang", "hangs", f"Nothing moved for {stalled[0].text}, with {where}.", log=log)
+    return Fault(
+        "trial-hang",
+        "hangs",
+        f"Nothing moved for {stalled[0].text}, with {where}.",
+        log=log,
+        is_always_wrong=True,
+    )

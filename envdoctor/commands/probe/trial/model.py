@@ -16,16 +16,31 @@ from envdoctor.model.facts import Job, Unchecked
 from envdoctor.model.keys import Key
 from envdoctor.rules.launch.jobs import get_value
 
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+def _read_model_file(job: Job, file: str) -> dict[str, Any]:
+    name = str(get_value(job, Key.MODEL) or "")
+    folders = [name, os.path.join(os.path.dirname(job.origin.path), name)] if name else []
+    cached = find_in_cache(name)
+    for folder in [*folders, os.path.dirname(cached)] if cached else folders:
+        with contextlib.suppress(InputError, ValueError):
+            if isinstance(content := json.loads(read_text(os.path.join(folder, file))), dict):
+                return content
+    return {}
+
+
+def find_sampling(job: Job) -> dict[str, float]:
+    """The model's own sampling settings, which must not replace those of the job."""
+    given = _read_model_file(job, "generation_config.json")
+    return {name: given[name] for name in _SAMPLING if isinstance(given.get(name), int | float)}
+
 
 def find_model(job: Job, table: dict[str, Any], gaps: list[Unchecked]) -> dict[str, Any]:
     """Its config.json. If that is not on this machine, a config with only the type that its name shows."""
-    name = str(get_value(job, Key.MODEL) or "")
-    folders = (name, os.path.join(os.path.dirname(job.origin.path), name)) if name else ()
-    for path in (*(os.path.join(folder, "config.json") for folder in folders), find_in_cache(name)):
-        with contextlib.suppress(InputError, ValueError):
-            config = json.loads(read_text(path)) if path else None
-            if isinstance(config, dict) and isinstance(config.get("model_type"), str):
-                return config
+    name, config = str(get_value(job, Key.MODEL) or ""), _read_model_file(job, "config.json")
+    if isinstance(config.get("model_type"), str):
+        return config
     named = load_model_tables(load_matrix().section).identify(name)
     if model_type := get_value(job, Key.MODEL_TYPE) or (named and named.types.partition(" ")[0]):
         return {"model_type": model_type, **table["configs"].get(model_type, {})}

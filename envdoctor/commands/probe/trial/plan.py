@@ -10,7 +10,7 @@ from envdoctor.commands.probe.trial.model import find_model
 from envdoctor.knowledge.loader import load_matrix
 from envdoctor.knowledge.versions import satisfies
 from envdoctor.model.facts import UNKNOWN, Facts, Job, Location, Unchecked, Value
-from envdoctor.model.keys import DEEPSPEED, ENV, FLAG, Key, Namespace
+from envdoctor.model.keys import ARGUMENT, DEEPSPEED, ENV, FLAG, Key, Namespace
 from envdoctor.model.script_keys import ScriptKey
 from envdoctor.rules.launch.defaults import fill_defaults
 from envdoctor.rules.launch.jobs import InRange, get_count, get_value
@@ -21,7 +21,8 @@ DEFAULT_FRAMEWORK = "transformers"
 _MAX_RANKS, _MAX_ACCUMULATION, _MAX_BATCH = 8, 4, 2
 # Switches that change the trial's own data or model, and no setting of the job.
 MASKS, SHORT_WINDOW, MIXED_IMAGES, ARCHITECTURE = "masks", "short window", "mixed images", "architecture"
-RANKS, ZERO_STAGE = "ranks", "zero stage"
+CONVERSATIONS, IDLE_EXPERT = "conversations", "idle expert"
+RANKS, ZERO_STAGE, EVALUATION = "ranks", "zero stage", "evaluation"
 PACKAGE_OF_SETTING = {Key.LAUNCH_DEEPSPEED: "deepspeed", Key.LAUNCH_PEFT: "peft", Key.LAUNCH_USE_VLLM: "vllm"}
 
 
@@ -101,6 +102,10 @@ def make_plan(job: Job, facts: Facts, ranks: int, on_gpu: bool) -> TrialPlan:
     )
     has_layout = matches(load_tables()["common"]["model"]["takes_images"], model["model_type"])
     entry["takes_images"] = has_layout and entry.get("takes_images")
+    signs = load_tables()["common"]["flags"]["evaluation"]
+    entry["evaluates"] = any(get_value(job, FLAG(name)) not in (None, False, "no") for name in signs)
+    is_chat_model = re.search(load_tables()["common"]["model"]["chats"], str(get_value(job, Key.MODEL)))
+    entry["chats"] = bool(entry.get("chat_row") and (is_chat_model or entry["takes_images"]))
     entry["dtype_argument"] = "dtype" if in_range("transformers", ">=4.56") else "torch_dtype"
     if "vision_config" in model and not entry["takes_images"]:
         gaps.append(Unchecked("images", f"the trial of {framework} {method} gives this model only text"))
@@ -108,7 +113,14 @@ def make_plan(job: Job, facts: Facts, ranks: int, on_gpu: bool) -> TrialPlan:
         settings |= _keep_flags(job, entry, on_gpu, Key.LAUNCH_USE_VLLM in settings, gaps)
     settings |= _keep_deepspeed(job, gaps) if Key.LAUNCH_DEEPSPEED in settings else {}
     settings |= _keep_variables(job)
+    if entry["driver"] in ("trainer", "trl"):
+        settings |= _keep_arguments(job, Key.LAUNCH_PEFT in settings, on_gpu, gaps)
+    if ARGUMENT("tp_size") in settings:
+        gaps.append(Unchecked("save and resume", "with tp_size, most releases need code of the job's own"))
+    if (get_count(job, Key.LAUNCH_SEQUENCE_PARALLEL) or 0) > 1 and not list_splits(settings):
+        gaps.append(Unchecked("sequence parallelism", "the trial cannot copy it here"))
     ranks = min(get_count(job, Key.LAUNCH_PROCESSES) or _MAX_RANKS, max(ranks, 2), _MAX_RANKS)
+    ranks = 2 if list_splits(settings) else ranks
     if Key.LAUNCH_USE_VLLM in settings and not on_gpu and ranks > 1:
         gaps.append(Unchecked("more than one rank", "vllm's CPU backend runs only one colocated engine"))
         ranks = 1
@@ -131,6 +143,24 @@ def _keep_variables(job: Job) -> dict[str, Value]:
     return {ENV(name): fact.value for name, fact in given if matches(carried, name) and fact.value != UNKNOWN}
 
 
+def _keep_arguments(job: Job, uses_lora: bool, on_gpu: bool, gaps: list[Unchecked]) -> dict[str, Value]:
+    """The options of LoraConfig in the job's code, and one kind of parallelism from accelerate's config."""
+    common, kept = load_tables()["common"], {}
+    for name, value in _list_leaves(job, ARGUMENT).items():
+        is_split = ARGUMENT(name) in common["splits"] and value != 1
+        if is_split or (uses_lora and matches(common["lora"]["options"], name)):
+            if value == UNKNOWN or (is_split and (list_splits(kept) or not on_gpu)):
+                gaps.append(Unchecked(name, "the trial cannot copy it here"))
+            else:
+                kept[ARGUMENT(name)] = 2 if is_split else value
+    return kept
+
+
+def list_splits(settings: Mapping[str, Value]) -> list[str]:
+    """The settings with which two ranks share each micro-batch."""
+    return [key for key in load_tables()["common"]["splits"] if settings.get(key) == 2]
+
+
 def _keep_launch_settings(
     job: Job, method: str, on_gpu: bool, gaps: list[Unchecked]
 ) -> Iterator[tuple[str, Value]]:
@@ -142,7 +172,6 @@ def _keep_launch_settings(
         Key.LAUNCH_FSDP,
         Key.LAUNCH_USE_VLLM,
         Key.LAUNCH_QUANTIZED,
-        Key.LAUNCH_SEQUENCE_PARALLEL,
         Key.LAUNCH_GRAD_ACCUM,
         ScriptKey.BATCH_SIZE,
     ):
@@ -157,7 +186,7 @@ def _keep_launch_settings(
 
 
 def _explain_omission(job: Job, key: str, value: Value, method: str, on_gpu: bool) -> str:
-    if key in (Key.LAUNCH_QUANTIZED, Key.LAUNCH_SEQUENCE_PARALLEL) or value == "fp8":
+    if key == Key.LAUNCH_QUANTIZED or value == "fp8":
         return "the trial cannot copy it"
     if key == Key.LAUNCH_USE_VLLM and (
         method != "grpo" or get_value(job, Key.LAUNCH_VLLM_MODE) != "colocate"
@@ -171,25 +200,72 @@ def _explain_omission(job: Job, key: str, value: Value, method: str, on_gpu: boo
     return "its value is not known" if value == UNKNOWN and not has_stand_in else ""
 
 
+def _list_leaves(job: Job, namespace: Namespace) -> dict[str, Value]:
+    """Without the settings that are only the name of a mapping."""
+    given = list_in(job.values, namespace)
+    parents = {name.rpartition(".")[0] for name in given}
+    return {name: fact.value for name, fact in given.items() if name not in parents}
+
+
+def _fit(table: Table, name: str, value: Value) -> Value | None:
+    """The value for the trial. It is None if it is not known or not supported, or could name a file or code."""
+    flags = load_tables()["common"]["flags"]
+    is_plain = (
+        not isinstance(value, str) or matches(flags["plain_value"], value) or matches(flags["patterns"], name)
+    )
+    if value == UNKNOWN or not is_plain or value not in table["only"].get(name, [value]):
+        return None
+    return min(value, table["limits"][name]) if name in table["limits"] and type(value) is int else value
+
+
+def _is_listed(entry: Table, name: str, *kinds: str) -> bool:
+    tables = load_tables()["common"]["flags"], entry
+    return any(matches(table.get(kind, ""), name) for table in tables for kind in kinds)
+
+
+def is_neutral(plan: TrialPlan, key: str) -> bool:
+    """Whether a setting must leave the result as it is."""
+    return not FLAG.holds(key) or _is_listed(plan.entry, key.partition(".")[2], "neutral")
+
+
+def list_unknown(plan: TrialPlan) -> list[str]:
+    """The settings that are passed on although the reference does not know what they do."""
+    known = [FLAG(name) for name in plan.entry.get("model_flags", ())]
+    flags = [
+        FLAG(name)
+        for name in list_in(plan.settings, FLAG)
+        if not _is_listed(plan.entry, name, "neutral", "modelled", "engine")
+    ]
+    lossy = load_tables()["common"]["deepspeed"]["lossy"]
+    others = [
+        key for key, value in plan.settings.items() if DEEPSPEED.holds(key) and value and matches(lossy, key)
+    ]
+    return [key for key in flags + others if key not in known]
+
+
 def _keep_flags(
     job: Job, entry: Table, on_gpu: bool, engine: bool, gaps: list[Unchecked]
 ) -> dict[str, Value]:
     table = load_tables()["common"]["flags"]
-    carried = "|".join([table["carried"], entry.get("carried", ""), *entry.get("model_flags", ())])
-    carried += f"|{table['engine']}" if engine else ""
     uses_flash = str(get_value(job, Key.LAUNCH_ATTENTION)).startswith("flash")
     needs_gpu = table["needs_gpu"] + (f"|{table['needs_flash']}" if uses_flash else "")
     kept, left_out = {}, []
-    for name, fact in list_in(job.values, FLAG).items():
-        if matches(table["fsdp_replaced"], name):
+    for name, given in _list_leaves(job, FLAG).items():
+        is_for_model, is_for_engine = name in entry.get("model_flags", ()), _is_listed(entry, name, "engine")
+        if not is_for_model and _is_listed(entry, name, "replaced", "fsdp_replaced"):
             continue
-        if matches(carried, name) and fact.value != UNKNOWN:
-            if on_gpu or not matches(needs_gpu, name):
-                kept[FLAG(name)] = fact.value
-            elif fact.value and not name.startswith("fsdp"):
-                gaps.append(Unchecked(describe_setting(job, FLAG(name)), "it needs a GPU"))
-        elif not matches(f"{table['replaced']}|{entry.get('replaced', '')}", name):
+        is_known = is_for_model or is_for_engine or _is_listed(entry, name, "neutral", "modelled")
+        value = _fit(table, name, given)
+        if (
+            value is None
+            or (is_for_engine and not engine)
+            or (not is_known and _is_listed(entry, name, "not_copied"))
+        ):
             left_out.append(name)
+        elif on_gpu or not matches(needs_gpu, name):
+            kept[FLAG(name)] = value
+        elif value and not name.startswith("fsdp"):
+            gaps.append(Unchecked(describe_setting(job, FLAG(name)), "it needs a GPU"))
     if left_out:
         gaps.append(Unchecked(", ".join(left_out), "the trial does not copy these settings"))
     return kept
@@ -198,12 +274,13 @@ def _keep_flags(
 def _keep_deepspeed(job: Job, gaps: list[Unchecked]) -> dict[str, Value]:
     table = load_tables()["common"]["deepspeed"]
     kept, left_out = {}, []
-    for name, fact in list_in(job.values, DEEPSPEED).items():
+    for name, given in _list_leaves(job, DEEPSPEED).items():
         if matches(table["replaced"], name):
             continue
-        if matches(table["carried"], name) and fact.value != UNKNOWN:
-            kept[DEEPSPEED(name)] = "cpu" if fact.value == "nvme" else fact.value
-        if DEEPSPEED(name) not in kept or fact.value == "nvme":
+        value = "auto" if matches(table["automatic"], name) else _fit(table, name, given)
+        if matches(table["carried"], name) and value is not None:
+            kept[DEEPSPEED(name)] = "cpu" if value == "nvme" else value
+        if DEEPSPEED(name) not in kept or value == "nvme":
             left_out.append(name)
     if get_value(job, Key.LAUNCH_OFFLOAD_OPTIMIZER) in ("cpu", "nvme"):
         left_out.append("CPU Adam kernel")
@@ -216,6 +293,10 @@ def describe_setting(job: Job, key: str) -> str:
     fact = job.values[key]
     is_own_line = fact.origin and fact.origin != job.origin and fact.origin.text
     return fact.origin.text if fact.origin and is_own_line else f"{key.partition('.')[2]}={fact.value}"
+
+
+def has_experts(plan: TrialPlan) -> bool:
+    return bool(re.search(load_tables()["common"]["model"]["experts"], str(plan.model)))
 
 
 def list_switches(plan: TrialPlan) -> list[Switch]:
@@ -231,12 +312,20 @@ def list_switches(plan: TrialPlan) -> list[Switch]:
     switches = []
     if plan.method == "sft":
         switches.append(Switch(MASKS, "a micro-batch in which every label is masked"))
-    if plan.entry["takes_images"]:
+    if plan.entry["takes_images"] == "some":
         switches.append(Switch(MIXED_IMAGES, "text-only samples among samples with images"))
+    elif plan.entry["chats"]:
+        form = "conversations with images" if plan.entry["takes_images"] else "conversations"
+        switches.append(Switch(CONVERSATIONS, f"samples that are {form}"))
+    if has_experts(plan):
+        switches.append(Switch(IDLE_EXPERT, "a micro-batch that leaves an expert unused"))
     if settings.get(Key.LAUNCH_GRAD_ACCUM, plan.entry.get("accumulation", 1)) != 1:
         switches.append(Switch(SHORT_WINDOW, "a short accumulation window at the end of an epoch"))
-    flags = [key for key in settings if FLAG.holds(key) and not key.startswith(FLAG("fsdp"))]
-    switches += drop([key for key in flags if not any(other.startswith(f"{key}.") for other in flags)])
+    if plan.entry["evaluates"]:
+        switches.append(Switch(EVALUATION, "evaluation during training", "Switch the evaluation off"))
+    switches += drop([key for key in settings if FLAG.holds(key) and not key.startswith(FLAG("fsdp"))])
+    switches += drop([key for key in settings if ARGUMENT.holds(key)])
+    switches += drop([key for key in list_unknown(plan) + list_splits(settings) if DEEPSPEED.holds(key)])
     switches += drop(
         [key for key in settings if ENV.holds(key)] + [Key.LAUNCH_ATTENTION, Key.LAUNCH_USE_VLLM]
     )

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from envdoctor.commands.probe.trial import plan as plans
-from envdoctor.commands.probe.trial.plan import Table, TrialPlan, list_in, load_tables
+from envdoctor.commands.probe.trial.model import find_sampling
+from envdoctor.commands.probe.trial.plan import Table, TrialPlan, list_in, load_tables, matches
 from envdoctor.model.facts import UNKNOWN, Value
-from envdoctor.model.keys import DEEPSPEED, ENV, FLAG, Key
+from envdoctor.model.keys import ARGUMENT, DEEPSPEED, ENV, FLAG, Key
 from envdoctor.model.script_keys import ScriptKey
-from envdoctor.rules.launch.jobs import get_value
+from envdoctor.rules.launch.jobs import get_count, get_value
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _LORA_RANK = 8
@@ -27,6 +29,12 @@ def build_spec(plan: TrialPlan, off: Collection[str], resumes: bool) -> Table:
     for flag in () if is_own_model else entry.get("model_flags", ()):
         settings.pop(FLAG(flag), None)
     flags, known_loss = list_in(settings, FLAG), common["known_loss"]
+    epochs = get_value(plan.job, FLAG("num_train_epochs")) or (
+        1 if FLAG("max_steps") in plan.job.values else 3
+    )
+    has_epochs = isinstance(epochs, int | float) and epochs > 1
+    chats = entry["chats"] and plans.CONVERSATIONS not in off
+    has_images = is_own_model and chats == entry["chats"]
     spec = {
         "format": "text",
         "distributed": Key.LAUNCH_DEEPSPEED in settings or Key.LAUNCH_FSDP in settings,
@@ -36,7 +44,15 @@ def build_spec(plan: TrialPlan, off: Collection[str], resumes: bool) -> Table:
         "method": plan.method,
         "resumes": resumes,
         "masks_a_batch": plan.method == "sft" and plans.MASKS not in off,
-        "images": is_own_model and entry["takes_images"] and ("all" if plans.MIXED_IMAGES in off else "some"),
+        "images": has_images and ("all" if plans.MIXED_IMAGES in off else entry["takes_images"]),
+        "row": entry["chat_row" if chats else "row"],
+        "text_field": "text" if get_value(plan.job, FLAG("dataset_text_field")) == "text" else "content",
+        "masks_prompt": entry["masks_prompt"] and flags.get("completion_only_loss") is not False,
+        "trains_end": entry.get("trains_end", entry["masks_prompt"]),
+        "shuffles": not any(value is False for name, value in flags.items() if "shuffle" in name),
+        "has_experts": plans.has_experts(plan),
+        "idle_expert": plans.has_experts(plan) and plans.IDLE_EXPERT not in off,
+        "loss_settings": common["loss_settings"][plan.method],
         "uses_engine": Key.LAUNCH_USE_VLLM in settings,
         "model": plan.model if is_own_model else common["model"]["default"],
         "default_model": common["model"]["default"],
@@ -45,13 +61,20 @@ def build_spec(plan: TrialPlan, off: Collection[str], resumes: bool) -> Table:
         "shrink": common["shrink"],
         "step_size": common["step_size"][plan.method],
         "known_loss": known_loss["all"] | known_loss[plan.method] | entry.get("known_loss", {}),
-        "unknown_loss": [name for name in entry.get("loss_flags", ()) if flags.get(name)],
+        "decay": common["decay"],
+        "has_epochs": has_epochs,
+        "steps": common["steps"] | {"saved": 4 if has_epochs else 1},  # in the middle of the last epoch
+        "evaluates": entry["evaluates"] and plans.EVALUATION not in off,
+        "streams": bool(flags.get("dataset_streaming")),
+        "sampling": find_sampling(plan.job) if plan.method == "grpo" else {},
         "removed_env": f"(?x){common['env']['removed']}",
         "env": common["env"]["set"] | {name: str(value) for name, value in list_in(settings, ENV).items()},
     }
-    spec["arguments"] = _list_arguments(spec, flags) | ({} if plan.on_gpu else {"use_cpu": True})
+    spec["arguments"] = _list_arguments(spec, flags) | _choose_arguments(spec, plan, flags)
     _add_model_settings(spec, plan, settings, off)
     _add_sharding(spec, settings, flags)
+    _add_balance(spec, plan, flags)
+    _add_trained_parts(spec, flags)
     return spec
 
 
@@ -62,31 +85,76 @@ def _choose_sizes(plan: TrialPlan, settings: Mapping[str, Value], off: Collectio
     batch = 2 if plan.method == "grpo" else int(settings.get(ScriptKey.BATCH_SIZE, 2))
     last_window = accumulation if plans.SHORT_WINDOW in off else max(accumulation // 2, 1)
     packs = any(value for key, value in settings.items() if key.endswith("packing"))
-    rows = ranks * batch * (2 * accumulation + last_window)
-    samples = rows * _PACKED if packs else rows // 2 if plan.method == "grpo" else rows
-    return {"ranks": ranks, "accumulation": accumulation, "batch": batch, "samples": samples, "packs": packs}
+    sharing = 2 if plans.list_splits(settings) else 1
+    rows = ranks // sharing * batch * (2 * accumulation + last_window)
+    group = 4 if ranks // sharing % 2 == 0 else 2  # so that a group of GRPO lies on two ranks
+    samples = rows * _PACKED if packs else rows // group if plan.method == "grpo" else rows
+    sizes = {"ranks": ranks, "accumulation": accumulation, "batch": batch, "group": group}
+    return {**sizes, "samples": samples, "packs": packs, "sharing": sharing}
+
+
+def _read_value(name: str, value: Value) -> Any:
+    """Launch settings hold a list as words, and None as its name."""
+    if value == "None":
+        return None
+    if matches(load_tables()["common"]["flags"]["lists"], name) or (
+        name == "loss_type" and " " in str(value)
+    ):
+        words = [json.loads(w) if re.fullmatch(r"\d+(\.\d+)?", w) else w for w in str(value).split()]
+        return words if value != "all-linear" and re.fullmatch(r"[\w. ]+", str(value)) else value
+    return value
 
 
 def _list_arguments(spec: Table, flags: Mapping[str, Value]) -> Table:
-    shared = load_tables()["common"]["arguments"]
-    for_launcher = [key for key in flags if key.startswith("fsdp_") and not key.startswith("fsdp_config")]
+    common = load_tables()["common"]
+    elsewhere = [key for key in flags if key.startswith("fsdp_") and not key.startswith("fsdp_config")]
+    if spec["driver"] in ("trainer", "trl"):
+        elsewhere += [*common["lora"]["flags"], "dataset_streaming"]
     return {
-        **shared,
+        **common["arguments"],
         **{
             key: value for key, value in spec["arguments"].items() if spec["uses_engine"] or "vllm" not in key
         },
-        **_nest({key: value for key, value in flags.items() if key not in for_launcher}),
-        "per_device_train_batch_size": spec["batch"],
-        "gradient_accumulation_steps": spec["accumulation"],
-        "learning_rate": spec["step_size"] * shared["adam_epsilon"],
+        **_nest({key: _read_value(key, value) for key, value in flags.items() if key not in elsewhere}),
     }
+
+
+def _choose_arguments(spec: Table, plan: TrialPlan, flags: Mapping[str, Value]) -> Table:
+    """The trial's own sizes, for the features that the job uses."""
+    job, steps = plan.job, spec["accumulation"]
+    chosen = {"per_device_train_batch_size": spec["batch"], "gradient_accumulation_steps": steps}
+    if not flags.get("dataloader_num_workers"):
+        chosen |= {"dataloader_num_workers": 0, "dataloader_persistent_workers": False}
+    if not plan.on_gpu:
+        chosen["use_cpu"] = True
+    if any(
+        get_value(job, key) for key in (FLAG("warmup_steps"), FLAG("warmup_ratio"), DEEPSPEED("scheduler"))
+    ):
+        chosen["warmup_steps"] = 2
+    if get_value(job, FLAG("max_grad_norm")) == 0:
+        chosen["max_grad_norm"] = 0.0
+    if spec["evaluates"]:
+        chosen |= {"eval_strategy": "steps", **spec.get("evaluation", {})}
+    if plan.method == "grpo":
+        chosen["num_generations"] = spec["group"]
+        chosen |= {"beta": load_tables()["common"]["kl_weight"]} if flags.get("beta") else {}
+    chosen |= {name: value for name, value in load_tables()["common"]["raised"].items() if flags.get(name)}
+    if "dataset_text_field" in spec["arguments"]:
+        chosen["dataset_text_field"] = spec["text_field"]
+    given = flags.get("steps_per_generation")
+    if isinstance(size := flags.get("generation_batch_size"), int):
+        per_step = (get_count(job, Key.LAUNCH_PROCESSES) or plan.ranks) * (
+            get_count(job, ScriptKey.BATCH_SIZE) or 1
+        )
+        given, chosen["generation_batch_size"] = size // per_step, None
+    if isinstance(given, int):  # fewer, as many or more than in a step
+        ratio = given / (get_count(job, Key.LAUNCH_GRAD_ACCUM) or 1)
+        chosen["steps_per_generation"] = max(int(steps * (0.5 if ratio < 1 else 2 if ratio > 1 else 1)), 1)
+    return chosen
 
 
 def _switch_off(settings: Mapping[str, Value], off: Collection[str]) -> dict[str, Value]:
     kept = {key: value for key, value in settings.items() if key not in off}
-    for key in settings:  # a mapping with no keys left
-        if any(other.startswith(f"{key}.") for other in off if FLAG.holds(other)):
-            kept.pop(key, None)
     if Key.LAUNCH_GRAD_ACCUM in off:
         kept[Key.LAUNCH_GRAD_ACCUM] = 1
     if Key.LAUNCH_DTYPE in off:
@@ -96,6 +164,8 @@ def _switch_off(settings: Mapping[str, Value], off: Collection[str]) -> dict[str
         kept = {key: value for key, value in kept.items() if "offload_param" not in key}
         kept[stage] = plans.choose_other_stage(settings[stage])
     dropped = [FLAG("fsdp")] if Key.LAUNCH_FSDP not in kept else []
+    if {plans.RANKS, Key.LAUNCH_FSDP, Key.LAUNCH_DEEPSPEED} & {*off}:
+        dropped += [key for key in plans.list_splits(kept) if plans.RANKS in off or not FLAG.holds(key)]
     dropped += [DEEPSPEED("bf16"), DEEPSPEED("fp16")] if Key.LAUNCH_DTYPE in off else []
     return {key: value for key, value in kept.items() if not key.startswith(tuple(dropped))}
 
@@ -135,19 +205,67 @@ def _add_model_settings(
     if not plan.job.values.get(Key.LAUNCH_ATTENTION, (None, None))[1]:
         attention = None  # a default, which some architectures do not support
     spec["load"] = {spec["dtype_argument"]: load_dtype or "float32", "attn_implementation": attention}
+    options = load_tables()["common"]["lora"]["flags"]
+    given = {options[name]: value for name, value in list_in(settings, FLAG).items() if name in options}
+    given |= list_in(settings, ARGUMENT)
+    spec["parallelism"] = {name: given.pop(name) for name in [*given] if name.endswith("p_size")}
+    if "tp_size" in spec["parallelism"]:
+        spec["load"]["tp_plan"], arguments["save_only_model"] = "auto", True
+        spec["steps"]["saved"], spec["resumes"], arguments["save_strategy"] = 0, False, "no"
+    elif spec["parallelism"] and spec["driver"] == "trl":
+        arguments["pad_to_multiple_of"] = 8
+    spec["lora_targets"] = str(given.get("target_modules", "")) if uses_lora else ""
     spec["lora"] = uses_lora and {
         "r": _LORA_RANK,
         "lora_alpha": 2 * _LORA_RANK,
         "target_modules": "all-linear",
+        **_nest({name: _read_value(name, value) for name, value in given.items()}),
     }
     as_flags = {
         "model": spec["model_folder"],
         "dtype": load_dtype or _DTYPES.get(dtype),
         "attention": spec.get("attention", {}).get(attention, attention),
-        "tuner": "lora" if uses_lora else "full",
+        "tuner": _choose_tuner(plan) if uses_lora else "full",
         "lora_rank": _LORA_RANK,
     }
     arguments |= {names[key]: value for key, value in as_flags.items() if key in names and value}
+
+
+def _choose_tuner(plan: TrialPlan) -> str:
+    given = get_value(plan.job, FLAG(plan.entry["names"].get("tuner", "")))
+    return str(given) if given in plan.entry.get("tuners", ()) else "lora"
+
+
+def _add_balance(spec: Table, plan: TrialPlan, flags: Mapping[str, Value]) -> None:
+    """`balance` is the weight of the routers' loss, which is raised so that it shows."""
+    table = load_tables()["common"]["balance"]
+    names = [name for name in table["flags"] if flags.get(name)]
+    in_config = spec["model"].get("text_config", spec["model"]).get("output_router_logits")
+    in_config = bool(in_config or get_value(plan.job, FLAG("model_init_kwargs.output_router_logits")))
+    is_off = any(flags.get(name) == 0 for name in table["flags"])
+    is_on = names or (in_config and not is_off and spec["driver"] in ("trainer", "trl"))
+    spec["balance"] = table["weight"] if is_on and spec["model"] != spec["default_model"] else 0
+    spec["balance_config"] = {"router_aux_loss_coef": spec["balance"], "output_router_logits": in_config}
+    spec["arguments"] |= dict.fromkeys(names, spec["balance"])
+
+
+def _add_trained_parts(spec: Table, flags: Mapping[str, Value]) -> None:
+    """Which parts of the model the job asks to train or to freeze."""
+    parts = load_tables()["common"]["parts"]
+    spec["parts"] = {name: part["weights"] for name, part in parts.items()}
+    spec["trained_parts"] = {
+        name: not flags[flag]
+        for name, part in parts.items()
+        for flag in part["frozen_by"]
+        if flag in flags
+        and (flags[flag] or not spec["lora"])  # with LoRA, its targets decide too
+        and not any(name.startswith("trainable_") or name == "modules_to_save" for name in flags)
+    }
+    if re.search(r"all-linear|(?<![\w.])(gate|up|down)_proj", spec["lora_targets"]) and spec["driver"] in (
+        "trainer",
+        "trl",
+    ):
+        spec["trained_parts"]["routed experts"] = True
 
 
 def _add_sharding(spec: Table, settings: Mapping[str, Value], flags: Mapping[str, Value]) -> None:
@@ -155,12 +273,15 @@ def _add_sharding(spec: Table, settings: Mapping[str, Value], flags: Mapping[str
     if Key.LAUNCH_DEEPSPEED in settings:
         config = {"bf16.enabled": "auto", "fp16.enabled": "auto", **list_in(settings, DEEPSPEED)}
         config = {key: int(v) if isinstance(v, float) and v.is_integer() else v for key, v in config.items()}
-        spec["arguments"]["deepspeed"] = _nest(config | common["deepspeed"]["set"])
+        config = _nest(config | common["deepspeed"]["set"])
+        for name, parameters in common["deepspeed"]["sections"].items():
+            section = config.pop(name, {})
+            if "type" in section:
+                config[name] = section | {"params": section.get("params", {}) | parameters}
+        spec["arguments"]["deepspeed"] = config
     elif Key.LAUNCH_FSDP in settings and "fsdp" not in flags:  # from accelerate's config
         given = {name.upper(): str(value) for name, value in flags.items() if name.startswith("fsdp_")}
         version = settings[Key.LAUNCH_FSDP]
         spec["env"] |= (
             common["env"]["fsdp"] | {"FSDP_VERSION": str(1 if version == UNKNOWN else version)} | given
         )
-    if spec["arguments"].get("fsdp_config") is True:  # none of its keys is left
-        del spec["arguments"]["fsdp_config"]

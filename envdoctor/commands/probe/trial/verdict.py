@@ -2,43 +2,20 @@
 
 from __future__ import annotations
 
-import statistics
+import math
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
 
+from envdoctor.commands.probe.trial.faults import SUBJECTS, Fault, Verdict
 from envdoctor.commands.probe.trial.plan import Table, load_tables
-from envdoctor.model.facts import Severity, Unchecked
+from envdoctor.commands.probe.trial.updates import judge_updates
+from envdoctor.model.facts import Unchecked
 from envdoctor.wording import format_list
 
-_ALIKE = 0.15  # two factors that differ by less count as equal
-_MAX_ROUNDING = 0.1  # above this, rounding of the weights hides too much of the update
-
-
-class Fault(NamedTuple):
-    rule_id: str
-    summary: str
-    detail: str = ""
-    severity: Severity = "error"
-    log: str = ""  # tracebacks or stacks, for triage
-    is_certain: bool = True  # false if the trial's own model, data or reference could be the cause
-    comparison: str = ""  # a value of SUBJECTS
-
-
-class Verdict(NamedTuple):
-    faults: list[Fault]
-    passed: list[str]
-    unchecked: list[Unchecked]
-
-
-SUBJECTS = {
-    "precision": "the precision",
-    "loaded": "the loaded weights",
-    "ranks": "the agreement of the ranks",
-    "samples": "the split of the data",
-    "update": "the update",
-    "saved": "the saved weights",
-    "engine": "the engine's log-probabilities",
-    "resumed": "save and resume",
+_LABEL_FAULTS = {
+    "cut": "Answers are cut short, or belong to another prompt",
+    "answer": "Tokens of the answer are left out of the loss",
+    "prompt": "The prompt is trained as if it were the answer",
+    "end": "The end of the answer is not trained, so the model does not learn to stop",
 }
 
 
@@ -53,173 +30,222 @@ def judge(results: Mapping[str, Table], spec: Table) -> Verdict:
             measured[name] = result
     tolerance = load_tables()["common"]["tolerance"][measured.get("precision", {}).get("name", "bf16")]
     updates = [result for name, result in measured.items() if name.startswith("update")]
-    found = {"loaded": _judge_weights(measured, verdict)}
-    if "samples" in measured and spec["method"] != "grpo" and not spec["packs"]:
-        found["samples"] = _judge_samples(measured["samples"], spec)
-    found["update"] = _judge_updates(updates, spec, tolerance, verdict)
-    if "engine" in measured:
-        found["engine"] = _judge_engine(measured["engine"], verdict)
-    if "resumed" in measured:
-        found["resumed"] = _judge_resume(measured["resumed"], spec, tolerance, verdict)
-    for name, faults in found.items():
-        verdict.faults.extend(fault._replace(comparison=SUBJECTS[name]) for fault in faults)
+    right = []
+    for name, subject in SUBJECTS.items():
+        if name == "update":
+            faults = list(judge_updates(updates, spec, tolerance, verdict))
+        elif name in measured and name in _JUDGES:
+            context = {"tolerance": tolerance, "subject": subject}
+            context["has_faults"] = any(each.comparison == SUBJECTS["update"] for each in verdict.faults)
+            faults = list(_JUDGES[name](measured[name], spec | context))
+            right += [] if faults else [subject]
+        else:
+            continue
+        verdict.faults.extend(fault._replace(comparison=subject) for fault in faults)
+    if right:
+        verdict.passed.append(f"no fault in {format_list(right, len(right))}")
+    gaps = measured.get("engine", {}).values()
+    if gaps and spec["uses_engine"] and max(gap[1] for gap in gaps) < 2 * _get_engine_tolerance():
+        verdict.unchecked.append(Unchecked("the weight sync", "the weights changed too little to show it"))
     return verdict
 
 
-def _judge_weights(measured: Mapping[str, Table], verdict: Verdict) -> Iterator[Fault]:
-    for name, rule_id, summary in (
-        ("loaded", "trial-wrong-load", "The loaded weights differ from the checkpoint"),
-        ("saved", "trial-wrong-checkpoint", "The saved weights differ from the trained ones"),
-    ):
-        if (result := measured.get(name)) and result["wrong"]:
-            detail = f"{result['wrong']} of {result['total']} tensors differ, such as {result['first']}."
-            yield Fault(rule_id, summary, detail)
-        elif result:
-            verdict.passed.append(f"the {name} weights are right")
-    if steps := measured.get("ranks", {}).get("differ_at"):
-        when = f"after step {steps[0]}" if steps[0] else "before the first step"
-        yield Fault("trial-ranks-differ", f"The ranks have different weights {when}")
+def _judge_weights(result: Table, spec: Table) -> Iterator[Fault]:
+    if result["wrong"]:
+        detail = f"{result['wrong']} of {result['total']} tensors differ, such as {result['first']}."
+        if spec["subject"] == SUBJECTS["loaded"]:
+            yield Fault("trial-wrong-load", "The loaded weights differ from the checkpoint", detail)
+        else:
+            summary = f"{spec['subject'].capitalize()} differ from the trained ones"
+            yield Fault("trial-wrong-checkpoint", summary, detail, is_always_wrong=True)
+
+
+def _judge_trained(result: Table, spec: Table) -> Iterator[Fault]:
+    for part, is_trained in result["parts"].items():
+        if is_trained != spec["trained_parts"].get(part, is_trained):
+            what = "trains the {}, which it should freeze" if is_trained else "does not train the {}"
+            yield Fault("trial-wrong-update", f"The job {what.format(part)}", "", "warning")
+    for name in result["moved"]:
+        yield Fault("trial-wrong-update", f"The frozen weight {name} changes")
+
+
+def _judge_merged(result: Table, spec: Table) -> Iterator[Fault]:
+    if result["error"] > 0.2:
+        summary = "After the saved adapter is merged, the model differs from the trained one"
+        detail = (
+            f"What the adapter adds to the log-probabilities has a relative error of {result['error']:.2f}."
+        )
+        yield Fault("trial-wrong-checkpoint", summary, detail, "warning")
+
+
+def _judge_ranks(result: Table, spec: Table) -> Iterator[Fault]:
+    for step in result["differ_at"][:1]:
+        when = f"after step {step}" if step else "before the first step"
+        yield Fault("trial-ranks-differ", f"The ranks have different weights {when}", is_always_wrong=True)
 
 
 def _judge_samples(result: Table, spec: Table) -> Iterator[Fault]:
-    expected = spec["samples"] * (2 if spec["method"] == "dpo" else 1)
-    if result["total"] and result["distinct"] < expected * 0.95:
-        detail = f"In one epoch, the model saw {result['distinct']} of {expected} sequences."
-        what = (
-            "are repeated, and others are lost"
-            if result["total"] >= expected
-            else "are lost, or joined to others"
-        )
-        yield Fault("trial-wrong-samples", f"Some samples {what}", detail)
+    """GRPO drops the last incomplete batch of prompts, and packing can cut a prompt in two."""
+    share = 0.6 if spec["method"] == "grpo" else 0.85 if spec["packs"] else 0.95
+    if result["total"] and result["distinct"] < spec["samples"] * share:
+        detail = f"In one epoch, the model saw {result['distinct']} of {spec['samples']} samples."
+        copies = {"sft": 1, "dpo": 2, "grpo": spec["group"]}[spec["method"]]
+        what = "repeated, and others are lost" if result["total"] > result["distinct"] * copies else "lost"
+        yield Fault("trial-wrong-samples", f"Some samples are {what}", detail)
+    elif result["total"] and result["same_order"] and spec["has_epochs"] and spec["shuffles"]:
+        yield Fault("trial-wrong-samples", "Every epoch has the samples in the same order", "", "warning")
 
 
-def _is_wrong(update: Table, tolerance: float, is_stable: bool) -> bool:
-    """After a step as large as the trial's, DPO and GRPO are not stable: rounding affects them much more."""
-    return bool(update["error"] > (tolerance if is_stable else 3 * tolerance) + 2 * update["rounding"])
+def _judge_labels(counts: Table, spec: Table) -> Iterator[Fault]:
+    for name, summary in _LABEL_FAULTS.items():
+        share = (0.5 if name == "cut" else 0.1) if spec["packs"] else 0  # a packed row can end anywhere
+        if counts.get(name, 0) > share * counts["total"]:
+            yield Fault(
+                "trial-wrong-labels", summary, f"It happens in {counts[name]} of {counts['total']} sequences."
+            )
+    may_split = spec["arguments"].get("packing_strategy", "bfd") != "bfd"
+    if counts.get("orphan") and spec.get("keeps_samples_whole") and not may_split:
+        summary = "A long sample is split, and its rest is trained without the prompt"
+        yield Fault("trial-wrong-labels", summary, "", "warning")
 
 
-def _judge_updates(updates: list[Table], spec: Table, tolerance: float, verdict: Verdict) -> Iterator[Fault]:
-    if False in [update["finite"] for update in updates]:
-        yield Fault("trial-wrong-update", "The weights become NaN or infinite")
-        return
-    usable = [update for update in updates if update.get("rounding", 1) < _MAX_ROUNDING]
-    stable = updates if spec["method"] == "sft" else updates[:1]
-    wrong = [each for each in usable if _is_wrong(each, tolerance, each in stable)]
-    full = [update for update in wrong if update["batches"] >= spec["accumulation"]]
-    if full or (wrong and max(update["batches"] for update in usable) < spec["accumulation"]):
-        yield _describe_update((full or wrong)[0], spec, tolerance)
-        return
-    if wrong:
-        yield _as_short_window(_describe_update(wrong[0], spec, tolerance))
-    else:
-        yield from _judge_norms(usable)
-    _record_right_updates([each for each in usable if each not in wrong], len(updates), verdict)
-
-
-def _as_short_window(fault: Fault) -> Fault:
-    summary = f"In the short last step of an epoch, {fault.summary[0].lower()}{fault.summary[1:]}"
-    return fault._replace(rule_id="trial-short-window", summary=summary, severity="note")
-
-
-def _record_right_updates(right: list[Table], total: int, verdict: Verdict) -> None:
-    if errors := [each["error"] for each in right]:
-        verdict.passed.append(
-            f"{len(errors)} of {total} updates are within {max(errors):.1%} of the reference"
-        )
-    elif total:
-        verdict.unchecked.append(Unchecked(SUBJECTS["update"], "rounding errors hide too much of it"))
-
-
-def _judge_norms(updates: list[Table]) -> Iterator[Fault]:
-    """Clipping uses the norm that the trainer reports, and the trial's limit is too high to clip."""
-    ratios = [each["logged_norm_ratio"] for each in updates if each["logged_norm_ratio"]]
-    if ratios and all(abs(ratio - 1) > 2 * _ALIKE for ratio in ratios):
-        summary = f"The gradient norm is reported as {ratios[0]:.2g} times its true value"
-        yield Fault("trial-wrong-norm", summary, "", "warning")
-
-
-def _describe_update(update: Table, spec: Table, tolerance: float) -> Fault:
-    detail = (
-        f"Against plain torch, the update has {update['norm_ratio']:.3g} times the length, a cosine of "
-        f"{update['cosine']:.2f} and a relative error of {update['error']:.2f}."
+def _judge_sampling(result: Table, spec: Table) -> Iterator[Fault]:
+    changes = [f"{name} is {used:g} instead of {given:g}" for name, (given, used) in result.items()]
+    is_default = list(result) == ["top_k"] and "top_k" not in spec["arguments"]  # the job did not ask for it
+    summary = "Generation does not use the job's sampling settings"
+    yield Fault(
+        "trial-wrong-rollouts", summary, f"Its {format_list(changes)}.", "note" if is_default else "warning"
     )
-    if update["norm_ratio"] < 0.01:
-        return Fault("trial-wrong-update", "The weights do not change", detail)
-    if update["micro_batch_mean_error"] < min(3 * tolerance + 2 * update["rounding"], update["error"] / 2):
-        summary = "Every micro-batch has the same weight, however many tokens it has"
-        detail += " This matters if your samples differ in length."
-        # For some model classes, Trainer does this on purpose.
-        return Fault(
-            "trial-uneven-weighting", summary, detail, "warning" if update["counts_tokens"] else "note"
-        )
-    if update["unexplained"] < min(2 * tolerance, update["error"] / 3) and update["error"] > _ALIKE:
-        return Fault("trial-wrong-update", describe_factors(update["factors"], update["batches"]), detail)
-    # Only the loss of SFT has one definition. For the others, the reference may not know a newer variant.
-    return Fault("trial-wrong-update", "The gradients are wrong", detail, is_certain=spec["method"] == "sft")
 
 
-def describe_factors(factors: list[Any], window: int) -> str:
-    """`factors` says how many times each micro-batch counts, rank by rank. None stands for an empty one."""
-    known = {divmod(at, window): factor for at, factor in enumerate(factors) if factor is not None}
-    largest = max(known.values(), key=abs)
-    if all(abs(factor / largest - 1) < _ALIKE for factor in known.values()):
-        scale = statistics.median(known.values())
-        if scale < 0:
-            return "The gradients have the wrong sign"
-        return f"Gradients are {float(f'{max(scale, 1 / scale):.2g}'):g} times too {'large' if scale > 1 else 'small'}"
-    counted = [place for place, factor in known.items() if abs(factor / largest) > _ALIKE / 3]
-    ranks, positions = ({place[part] for place in counted} for part in (0, 1))
-    lost_ranks, lost = (
-        sorted({place[0] for place in known} - ranks),
-        sorted({place[1] for place in known} - positions),
-    )
-    if lost and positions in ({0}, {window - 1}):
-        return f"Only the {'first' if 0 in positions else 'last'} micro-batch of each step counts"
-    if lost:
-        return f"The gradient of micro-batch {format_list(str(at + 1) for at in lost)} of {window} is lost"
-    if lost_ranks:
-        return f"The gradients of rank {format_list(map(str, lost_ranks))} are lost"
-    return f"Micro-batches count between {min(known.values()):.2g} and {max(known.values()):.2g} times, not once each"
+def _get_engine_tolerance() -> float:
+    return float(load_tables()["common"]["engine_tolerance"])
 
 
-def _judge_engine(gaps: Mapping[str, list[float]], verdict: Verdict) -> Iterator[Fault]:
-    limit = load_tables()["common"]["engine_tolerance"]
+def _judge_engine(gaps: Table, spec: Table) -> Iterator[Fault]:
+    limit, who = _get_engine_tolerance(), "The engine" if spec["uses_engine"] else "Generation"
     for step, (to_current, to_initial) in gaps.items():
         if not to_current <= limit:
-            is_stale = to_initial <= limit
-            summary = (
-                "The engine still has the old weights" if is_stale else "The engine and the trainer disagree"
-            )
+            what = "still has the old weights" if to_initial <= limit else "and the trainer disagree"
             detail = f"After {step} updates, their log-probabilities differ by {to_current:.3f} on average."
-            yield Fault("trial-engine-differs", summary, detail)
+            yield Fault("trial-engine-differs", f"{who} {what}", detail)
             return
-    if max(to_initial for _, to_initial in gaps.values()) < 2 * limit:
-        verdict.unchecked.append(Unchecked("the weight sync", "the weights changed too little to show it"))
-    worst = max(to_current for to_current, _ in gaps.values())
-    verdict.passed.append(f"the engine's log-probabilities are within {worst:.3f} of the trainer's")
 
 
-def _judge_resume(result: Table, spec: Table, tolerance: float, verdict: Verdict) -> Iterator[Fault]:
-    repeats = spec["method"] != "grpo"  # rollouts are random
+def _judge_groups(result: Table, spec: Table) -> Iterator[Fault]:
+    groups, whole = result["groups"], result["whole"]
+    if 2 * whole < groups:
+        detail = f"Only {whole} of {groups} prompts had a whole group."
+        yield Fault("trial-wrong-rollouts", "A prompt does not get num_generations completions", detail)
+    elif 2 * result["repeating"] > whole and spec["group"] > 2:
+        yield Fault("trial-wrong-rollouts", "The completions of a group are copies of each other")
+    elif result["wrong_advantages"]:
+        detail = f"They differ in {result['wrong_advantages']} of {whole} groups."
+        yield Fault(
+            "trial-wrong-rollouts", "The advantages do not follow from the rewards of the group", detail
+        )
+    elif result["wrong_masks"]:
+        yield Fault("trial-wrong-rollouts", "The loss does not cover each completion up to its end token")
+
+
+def compute_rates(kind: str, warmup: int, steps: int) -> list[float]:
+    """The usual schedules, as parts of the learning rate."""
+    warmup = 0 if kind == "constant" else warmup
+    done = [(step - warmup) / (steps - warmup) for step in range(warmup, steps)]
+    later = {"linear": [1 - x for x in done], "cosine": [(1 + math.cos(math.pi * x)) / 2 for x in done]}
+    return [step / warmup for step in range(warmup)] + later.get(kind, [1.0] * len(done))
+
+
+def _judge_schedule(result: Table, spec: Table) -> Iterator[Fault]:
+    lowest, rates = zip(*result["rates"], strict=True)
+    detail = f"As parts of the learning rate, the steps had {', '.join(f'{rate:.2g}' for rate in rates)}"
+    if any(high - low > 0.01 for low, high in result["rates"]):
+        yield Fault("trial-wrong-optimizer", "Some parameters get another learning rate than others")
+    elif "scheduler" in spec["arguments"].get("deepspeed", {}):  # DeepSpeed's schedules start one step late
+        if not 0.8 < max(rates[1:]) < 1.01 or not rates[-1] > 0:
+            yield Fault(
+                "trial-wrong-optimizer", "The schedule does not give the job's learning rate", f"{detail}."
+            )
+        elif rates[0] > lowest[1] + 0.1:
+            yield Fault("trial-wrong-optimizer", "The first step skips the warm-up", f"{detail}.", "warning")
+    else:
+        expected = compute_rates(result["kind"], int(result["warmup"]), spec["arguments"]["max_steps"])
+        if any(abs(rate - wanted) > 0.01 for rate, wanted in zip(rates, expected, strict=False)):
+            detail += f" instead of {', '.join(f'{rate:.2g}' for rate in expected)}."
+            yield Fault(
+                "trial-wrong-optimizer",
+                f"The learning rate does not follow the {result['kind']} schedule",
+                detail,
+            )
+
+
+def _judge_clipping(result: Table, spec: Table) -> Iterator[Fault]:
+    if not abs(result["ratio"] - 1) < 0.1 + 2 * result["rounding"]:
+        summary = f"After clipping, the gradient is {result['ratio']:.2g} times as long as the limit"
+        yield Fault("trial-wrong-optimizer", summary)
+
+
+def _judge_decay(result: Table, spec: Table) -> Iterator[Fault]:
+    if abs((ratio := result["shrunk"] / spec["decay"]) - 1) > 0.2:
+        yield Fault(
+            "trial-wrong-optimizer", f"Weight decay has {abs(ratio):.2g} times the effect that it should have"
+        )
+
+
+def _judge_evaluation(result: Table, spec: Table) -> Iterator[Fault]:
+    logged, lowest, highest = result["logged"], result["lowest"], result["highest"]
+    if not 0.9 * lowest - 0.05 < logged < 1.1 * highest + 0.05:
+        summary = f"The evaluation loss is reported as {logged:.3g}, but its batches have {lowest:.3g} to {highest:.3g}"
+        yield Fault("trial-wrong-loss", summary, "", "warning")
+
+
+def _judge_resume(result: Table, spec: Table) -> Iterator[Fault]:
+    def describe(what: str, detail: str = "") -> Fault:
+        return Fault("trial-wrong-resume", f"A resumed run {what}", detail, is_always_wrong=True)
+
+    repeats, tolerance = spec["method"] != "grpo", spec["tolerance"]  # rollouts are random
+    # After a wrong short step, an unbroken run still holds gradients that no checkpoint has.
+    repeats = repeats and not (spec["has_epochs"] and spec["has_faults"])
+    keeps_order = spec["method"] != "grpo" or not {"num_iterations", "steps_per_generation"} & {
+        *spec["arguments"]
+    }
+    same = result.get("same_samples", [])
+    differs = same.index(False) if False in same else None
     if "steps" in result:
         detail = f"It ran steps {result['steps']} instead of {result['expected_steps']}."
-        yield Fault("trial-wrong-resume", "A resumed run does not continue where it stopped", detail)
+        yield describe("does not continue where it stopped", detail)
+    elif "other_weights" in result:
+        yield describe("trains other weights than an unbroken run", f"One is {result['other_weights']}.")
     elif result["weights_error"] > tolerance:
-        yield Fault("trial-wrong-resume", "A resumed run does not get the saved weights")
-    elif repeats and not result["same_samples"]:
-        yield Fault(
-            "trial-wrong-resume", "A resumed run sees other samples than an unbroken run", "", "warning"
+        yield describe("does not get the saved weights")
+    elif not result["same_rates"]:
+        yield describe("has other learning rates than an unbroken run")
+    elif repeats and differs != 0 and result["update_error"] > tolerance:
+        yield describe("makes another update than an unbroken run")
+    elif repeats and differs != 0 and result["optimizer_error"] > tolerance:
+        yield describe("does not get the optimizer's state")
+    elif differs is not None and result["is_short"][differs]:
+        note = describe(
+            "leaves out the last step of the epoch", "It was seen with an epoch that ends in a short step."
         )
-    elif repeats and result["update_error"] > tolerance:
-        yield Fault("trial-wrong-resume", "A resumed run makes another update than an unbroken run")
-    elif repeats and result["optimizer_error"] > tolerance:
-        yield Fault("trial-wrong-resume", "A resumed run does not get the optimizer's state")
-    elif result["loses_last_step"]:
-        summary = "A resumed run leaves out the last step of the epoch"
-        yield Fault(
-            "trial-short-window", summary, "It was seen with an epoch that ends in a short step.", "note"
-        )
-    else:
-        verdict.passed.append(
-            "a resumed run equals an unbroken one" if repeats else "a resume restores the weights"
-        )
+        yield note._replace(rule_id="trial-short-window", severity="note")
+    elif differs is not None and keeps_order:
+        yield describe("sees other samples than an unbroken run")._replace(severity="warning")
+
+
+_JUDGES = {
+    **dict.fromkeys(("loaded", "saved", "exported"), _judge_weights),
+    "trained": _judge_trained,
+    "merged": _judge_merged,
+    "ranks": _judge_ranks,
+    "samples": _judge_samples,
+    "labels": _judge_labels,
+    "sampling": _judge_sampling,
+    "engine": _judge_engine,
+    "groups": _judge_groups,
+    "schedule": _judge_schedule,
+    "clipping": _judge_clipping,
+    "decay": _judge_decay,
+    "evaluation": _judge_evaluation,
+    "resumed": _judge_resume,
+}

@@ -74,6 +74,45 @@ def test_nothing_that_runs_code_or_leaves_the_machine_is_copied(plan):
     assert "external_plugins" in gaps(made)
 
 
+def test_other_settings_are_passed_on_unless_they_could_name_a_file_or_code(plan):
+    made = plan(
+        "trl dpo --ld_alpha 0.5 --loss_type ipo sft --loss_weights 1 0.5 --hook my.module --notes /data/x"
+        """ --use_ray true --optim adafactor --accelerator_config '{"even_batches": false}'"""
+        " --dataloader_num_workers 8"
+    )
+    arguments = build_spec(made, (), True)["arguments"]
+    assert (arguments["ld_alpha"], arguments["dataloader_num_workers"]) == (0.5, 1)
+    assert (arguments["loss_type"], arguments["loss_weights"]) == (["ipo", "sft"], [1, 0.5])
+    assert arguments["accelerator_config"] == {"even_batches": False}
+    assert "hook, notes, use_ray, optim: the trial does not copy" in gaps(made)
+    assert plans.list_unknown(made) == ["flag.ld_alpha"]
+
+
+def test_the_schedule_and_the_evaluation_get_the_sizes_of_the_trial(plan):
+    config = {"zero_optimization": {"stage": 2}, "optimizer": {"type": "Muon"}}
+    config["scheduler"] = {"type": "WarmupLR", "params": {"warmup_max_lr": 3e-5, "warmup_num_steps": 500}}
+    made = plan("swift sft --model m --val_dataset x.json --deepspeed d.json", {"d.json": json.dumps(config)})
+    arguments = build_spec(made, (), True)["arguments"]
+    assert (arguments["warmup_steps"], arguments["val_dataset"]) == (2, "data/evaluation.jsonl")
+    assert arguments["deepspeed"]["scheduler"]["params"] == {
+        "warmup_max_lr": "auto",
+        "warmup_num_steps": "auto",
+    }
+    assert "optimizer" not in arguments["deepspeed"] and "optimizer.type" in gaps(made)
+
+
+@pytest.mark.parametrize(("flags", "step"), [("--num_train_epochs 1", 1), ("--max_steps 99", 1), ("", 4)])
+def test_a_job_of_several_epochs_resumes_in_the_second(plan, flags, step):
+    assert build_spec(plan(f"trl sft {flags}"), (), True)["steps"]["saved"] == step
+
+
+def test_the_tiny_model_gets_the_sampling_settings_of_the_real_one(plan):
+    files = {"ckpt/generation_config.json": '{"top_k": 20, "eos_token_id": 151645}'}
+    assert build_spec(plan("trl grpo --model_name_or_path ckpt", files), (), True)["sampling"] == {
+        "top_k": 20
+    }
+
+
 def test_a_plain_trainer_program_is_read_from_its_code(plan):
     code = (
         "from transformers import TrainingArguments\nfrom peft import LoraConfig\nconfig = LoraConfig()\n"
@@ -130,4 +169,41 @@ def test_every_switch_changes_the_copy(plan):
     )
     switches = plans.list_switches(made)
     specs = {json.dumps(build_spec(made, off, True)) for off in [(), *([each.key] for each in switches)]}
-    assert len(specs) == len(switches) + 1 == 13
+    assert len(specs) == len(switches) + 1 == 14
+
+
+def test_lora_options_in_code_are_copied(plan):
+    code = (
+        "from peft import LoraConfig\nfrom trl import SFTConfig, SFTTrainer\n"
+        "lora = LoraConfig(target_modules=['q_proj', 'up_proj'], init_lora_weights='pissa',"
+        " rank_pattern={'q_proj': 4})\n"
+        "SFTTrainer('Qwen/Qwen3-30B-A3B', SFTConfig(packing=True), peft_config=lora).train()\n"
+    )
+    spec = build_spec(plan("torchrun --nproc_per_node 2 t.py", {"t.py": code}), (), True)
+    assert spec["lora"]["target_modules"] == ["q_proj", "up_proj"]
+    assert (spec["lora"]["init_lora_weights"], spec["lora"]["rank_pattern"]) == ("pissa", {"q_proj": 4})
+    assert spec["trained_parts"] == {"routed experts": True}
+
+
+@pytest.mark.parametrize(("on_gpu", "sharing"), [(True, 2), (False, 1)])
+def test_sequence_parallelism_is_tried_on_two_ranks_of_a_gpu(plan, on_gpu, sharing):
+    made = plan("NPROC_PER_NODE=8 swift sft --sequence_parallel_size 4", on_gpu=on_gpu)
+    spec = build_spec(made, (), True)
+    assert (spec["sharing"], spec["arguments"].get("sequence_parallel_size", 1)) == (sharing, sharing)
+    assert ("sequence" in gaps(made)) != on_gpu
+    assert "sequence_parallel_size" not in build_spec(made, [plans.RANKS], True)["arguments"]
+
+
+@pytest.mark.parametrize(
+    ("model", "form", "images"),
+    [
+        ("Qwen2.5-7B", str, False),
+        ("Qwen2.5-7B-Instruct", list, False),
+        ("Qwen2.5-VL-7B-Instruct", list, "all"),
+    ],
+)
+def test_the_form_of_the_samples_follows_the_model(plan, model, form, images):
+    made = plan(f"trl dpo --model_name_or_path Qwen/{model}")
+    spec, plain = build_spec(made, (), True), build_spec(made, [plans.CONVERSATIONS], True)
+    assert (type(spec["row"]["prompt"]), spec["images"]) == (form, images)
+    assert (type(plain["row"]["prompt"]), plain["images"]) == (str, False)

@@ -1,8 +1,11 @@
 import pytest
 
-from envdoctor.commands.probe.trial.verdict import describe_factors, judge
+from envdoctor.commands.probe.trial.updates import describe_factors
+from envdoctor.commands.probe.trial.verdict import judge
 
-SPEC = {"method": "sft", "packs": False, "samples": 40, "accumulation": 4}
+SPEC = {"method": "sft", "packs": False, "samples": 40, "accumulation": 4, "group": 4, "decay": 0.1}
+SPEC |= {"trained_parts": {"projector": True}, "keeps_samples_whole": True, "has_experts": False}
+SPEC |= {"has_epochs": True, "shuffles": True, "uses_engine": True, "arguments": {"max_steps": 4}}
 RIGHT = {"batches": 4, "finite": True, "error": 0.006, "norm_ratio": 1, "cosine": 1, "factors": [1] * 8}
 RIGHT |= {
     "unexplained": 0.005,
@@ -10,15 +13,24 @@ RIGHT |= {
     "micro_batch_mean_error": 0.4,
     "counts_tokens": True,
     "logged_norm_ratio": 1,
+    "logged_loss_ratio": 1,
+    "worst_tensor": "norm",
+    "worst_error": 0.01,
 }
 SCALED = RIGHT | {"error": 0.75, "norm_ratio": 0.25, "factors": [0.25] * 8}
 RESUMED = {
     "weights_error": 0,
-    "same_samples": True,
+    "same_samples": [True, True],
     "update_error": 0,
     "optimizer_error": 0,
-    "loses_last_step": False,
+    "is_short": [False, True],
+    "same_rates": True,
 }
+GROUPS = {"groups": 8, "whole": 8, "repeating": 0, "wrong_advantages": 0, "wrong_masks": 0}
+
+
+def schedule(*rates):
+    return {"rates": [[rate, rate] for rate in rates], "kind": "linear", "warmup": 2}
 
 
 @pytest.mark.parametrize(
@@ -49,7 +61,30 @@ def test_factors_are_put_into_words(factors, meaning):
         ({"samples": {"distinct": 20, "total": 40}}, "wrong-samples", "error", "repeated"),
         ({"engine": {"0": [0.01, 0.01], "1": [0.9, 0.01]}}, "engine-differs", "error", "old weights"),
         ({"resumed": RESUMED | {"optimizer_error": 0.4}}, "wrong-resume", "error", "optimizer"),
-        ({"resumed": RESUMED | {"same_samples": False}}, "wrong-resume", "warning", "other samples"),
+        ({"resumed": RESUMED | {"same_samples": [False, False]}}, "wrong-resume", "warning", "other samples"),
+        ({"resumed": RESUMED | {"same_samples": [True, False]}}, "short-window", "note", "last step"),
+        ({"resumed": RESUMED | {"same_rates": False}}, "wrong-resume", "error", "learning rates"),
+        ({"update 1": RIGHT | {"worst_error": 1}}, "wrong-update", "error", "update of norm"),
+        ({"update 1": RIGHT | {"logged_loss_ratio": 4}}, "wrong-loss", "warning", "4 times"),
+        ({"evaluation": {"logged": float("nan"), "lowest": 5, "highest": 6}}, "wrong-loss", "warning", "nan"),
+        ({"samples": {"distinct": 40, "total": 40, "same_order": True}}, "wrong-samples", "warning", "order"),
+        ({"labels": {"total": 38, "prompt": 38}}, "wrong-labels", "error", "The prompt is trained"),
+        ({"sampling": {"top_p": [1, 0.8]}}, "wrong-rollouts", "warning", "sampling settings"),
+        ({"sampling": {"top_k": [0, 50]}}, "wrong-rollouts", "note", "sampling settings"),
+        ({"groups": GROUPS | {"whole": 1}}, "wrong-rollouts", "error", "num_generations"),
+        ({"groups": GROUPS | {"repeating": 8}}, "wrong-rollouts", "error", "copies"),
+        ({"groups": GROUPS | {"wrong_advantages": 3}}, "wrong-rollouts", "error", "advantages"),
+        ({"schedule": schedule(0, 1, 0, 0)}, "wrong-optimizer", "error", "linear schedule"),
+        ({"clipping": {"ratio": 1.41, "rounding": 0.02}}, "wrong-optimizer", "error", "1.4 times"),
+        ({"decay": {"shrunk": 0}}, "wrong-optimizer", "error", "Weight decay"),
+        ({"merged": {"error": 1}}, "wrong-checkpoint", "warning", "merged"),
+        ({"update 1": SCALED | {"ignored": "beta"}}, "wrong-update", "error", "ignores beta"),
+        ({"update 1": RIGHT | {"balance": 4.02}}, "wrong-update", "warning", "4 times the weight"),
+        ({"update 1": RIGHT | {"balance": 0.01}}, "wrong-update", "warning", "no effect"),
+        ({"trained": {"parts": {"projector": False}, "moved": []}}, "wrong-update", "warning", "not train"),
+        ({"trained": {"parts": {}, "moved": ["w"]}}, "wrong-update", "error", "frozen weight w"),
+        ({"labels": {"total": 38, "orphan": 1}}, "wrong-labels", "warning", "without the prompt"),
+        ({"resumed": {"other_weights": "w"}}, "wrong-resume", "error", "other weights"),
     ],
 )
 def test_each_difference_gets_its_meaning(results, rule, severity, words):
@@ -57,8 +92,15 @@ def test_each_difference_gets_its_meaning(results, rule, severity, words):
     assert (fault.rule_id, fault.severity, words in fault.summary) == (f"trial-{rule}", severity, True)
 
 
+def test_right_measurements_pass():
+    results = {"groups": GROUPS, "schedule": schedule(0, 0.5, 1, 0.5), "resumed": RESUMED, "update 1": RIGHT}
+    results |= {"labels": {"total": 9, "right": 9}, "decay": {"shrunk": 0.101}}
+    verdict = judge(results, SPEC)
+    assert (verdict.faults, "the learning rates" in verdict.passed[1]) == ([], True)
+
+
 def test_the_tolerance_follows_the_precision():
-    results = {"update 1": RIGHT | {"error": 0.05}}
+    results = {"update 1": RIGHT | {"error": 0.04}}
     assert [
         bool(judge(results | {"precision": {"name": name}}, SPEC).faults) for name in ("bf16", "fp32")
     ] == [False, True]

@@ -9,7 +9,6 @@ import json
 import os
 import runpy
 import sys
-import zlib
 from typing import Any
 
 import torch
@@ -17,11 +16,11 @@ import transformers
 
 from ..reporter import Reporter, SkippedError
 from .model import takes_images
-from .samples import read_samples
+from .samples import EVALUATION_FILE, FILE, REWARDS, read_samples
 
 
-def find_checkpoint() -> str:
-    found = glob.glob("train/**/checkpoint-1", recursive=True)
+def find_checkpoint(step: int) -> str:
+    found = glob.glob(f"train/**/checkpoint-{step}", recursive=True)
     if not found:
         raise SkippedError("the first run saved no checkpoint")
     return found[0]
@@ -50,6 +49,13 @@ def _list_arguments(spec: dict[str, Any]) -> dict[str, Any]:
 
 def _make_config(reporter: Reporter, spec: dict[str, Any]) -> Any:
     config_class, arguments = _import(spec["config"]), _list_arguments(spec)
+    if spec["parallelism"]:
+        options = dict(spec["parallelism"])
+        if "sp_size" in options:
+            attention = spec["load"]["attn_implementation"] or "sdpa"
+            handler = _import("accelerate.utils:DeepSpeedSequenceParallelConfig")
+            options.update(sp_backend="deepspeed", sp_handler=handler(sp_attn_implementation=attention))
+        arguments["parallelism_config"] = _import("accelerate:ParallelismConfig")(**options)
     known = {field.name for field in dataclasses.fields(config_class)}
     reporter.send_data(unknown_arguments=" ".join(arguments.keys() - known))
     return config_class(**{name: value for name, value in arguments.items() if name in known})
@@ -75,16 +81,23 @@ def _run_trainer(reporter: Reporter, spec: dict[str, Any]) -> None:
         if config.gradient_checkpointing:
             model.enable_input_require_grads()
         model = _import("peft:get_peft_model")(model, _make_adapter(spec))
-    pad = transformers.DataCollatorForSeq2Seq(_load_tokenizer(spec))
+    splits = {"cp_size", "sp_size"} & {*spec["parallelism"]}
+    pad = transformers.DataCollatorForSeq2Seq(_load_tokenizer(spec), pad_to_multiple_of=8 if splits else None)
 
     def collate(rows: list[dict[str, Any]]) -> dict[str, Any]:
         batch = dict(pad([dict(row) for row in rows]))
+        if splits:
+            batch["position_ids"] = torch.ones_like(batch.pop("attention_mask")).cumsum(1) - 1
         return {**batch, **_make_images(batch["input_ids"], model.config, spec)} if spec["images"] else batch
 
-    trainer = transformers.Trainer(
-        model=model, args=config, train_dataset=read_samples(), data_collator=collate
-    )
+    data = {"train_dataset": read_samples(), "eval_dataset": read_samples(EVALUATION_FILE)}
+    _train(transformers.Trainer(model=model, args=config, data_collator=collate, **data), spec)
+
+
+def _train(trainer: Any, spec: dict[str, Any]) -> None:
     trainer.train(spec.get("resume"))
+    if "resume" not in spec and spec["steps"]["saved"]:
+        trainer.save_model("train-export")
 
 
 def _make_images(ids: Any, config: Any, spec: dict[str, Any]) -> dict[str, Any]:
@@ -94,32 +107,58 @@ def _make_images(ids: Any, config: Any, spec: dict[str, Any]) -> dict[str, Any]:
     vision = config.vision_config
     width = 3 * vision.temporal_patch_size * vision.patch_size**2
     pixels = torch.randn(16 * count, width, generator=torch.Generator().manual_seed(0))
-    types = {name: (ids == config.image_token_id).int() for name in spec["image_type_inputs"]}
+    types = (
+        {"mm_token_type_ids": (ids == config.image_token_id).int()} if spec["built"]["marks_images"] else {}
+    )
     return {"pixel_values": pixels, "image_grid_thw": torch.tensor([[1, 4, 4]] * count), **types}
-
-
-def reward(completions: list[str], **_: object) -> list[float]:
-    return [float(zlib.crc32(str(text).encode()) % 16) for text in completions]
 
 
 def _run_trl(reporter: Reporter, spec: dict[str, Any]) -> None:
     options = {"args": _make_config(reporter, spec), "model": _load_model(spec)}
     tokenizer = options[spec["tokenizer_argument"]] = _load_tokenizer(spec)
     if spec["method"] == "grpo":
-        options["reward_funcs"], tokenizer.padding_side = reward, "left"
+        options["reward_funcs"], tokenizer.padding_side = [*REWARDS], "left"
     elif spec["method"] == "dpo" and not spec["lora"]:
         options["ref_model"] = _load_model(spec)
-    data = _import("datasets:Dataset").from_list(read_samples())
-    trainer = _import(spec["trainer"])(train_dataset=data, peft_config=_make_adapter(spec), **options)
-    trainer.train(spec.get("resume"))
+    datasets, has_images = importlib.import_module("datasets"), "images" in read_samples()[0]
+    if has_images:
+        processor = transformers.AutoProcessor.from_pretrained(spec["model_folder"])
+        options[spec["tokenizer_argument"]] = processor
+        processor.tokenizer.padding_side = tokenizer.padding_side
+
+    def make_data(path: str) -> Any:
+        data = datasets.Dataset.from_json(path)  # with a cache on disk, as a real data set has
+        return data.cast_column("images", datasets.Sequence(datasets.Image())) if has_images else data
+
+    options["train_dataset"] = make_data(FILE)
+    if spec["streams"]:
+        options["train_dataset"] = options["train_dataset"].to_iterable_dataset()
+    if spec["evaluates"]:
+        options["eval_dataset"] = make_data(EVALUATION_FILE)
+    _train(_import(spec["trainer"])(peft_config=_make_adapter(spec), **options), spec)
 
 
 def _run_module(reporter: Reporter, spec: dict[str, Any]) -> None:
     """As `python -m MODULE --flag value`."""
+    if spec["images"]:
+        _set_token_ids(_import(spec["template_class"]), spec)
     sys.argv = [spec["module"]]
     for name, value in _list_arguments(spec).items():
-        sys.argv += [f"--{name}", *(value.split() if isinstance(value, str) else [json.dumps(value)])]
+        words = value.split() if isinstance(value, str) else value if isinstance(value, list) else [value]
+        if value is not None:
+            sys.argv += [
+                f"--{name}",
+                *(each if isinstance(each, str) else json.dumps(each) for each in words),
+            ]
     runpy.run_module(spec["module"], run_name="__main__")
+
+
+def _set_token_ids(template: type, spec: dict[str, Any]) -> None:
+    """These classes hold the numbers that the tokens have in the real vocabulary."""
+    for name in {"image_token_id", "video_token_id"} & {*vars(template)}:
+        setattr(template, name, _load_tokenizer(spec).convert_tokens_to_ids(spec["shrink"]["tokens"][name]))
+    for subclass in template.__subclasses__():
+        _set_token_ids(subclass, spec)
 
 
 def _run_function(reporter: Reporter, spec: dict[str, Any]) -> None:

@@ -10,13 +10,12 @@ import torch
 from ..reporter import SkippedError
 
 _MAX_DIVERGENCE = 5  # frameworks clamp the KL term at different points above this
-_PER_TOKEN_INPUTS = ("mm_token_type_ids",)
 
 
 class TokenSequence(NamedTuple):
     ids: Any
     targets: Any  # true for each token that is predicted
-    inputs: dict[str, Any]  # further arguments of the model
+    inputs: dict[str, Any]  # its image, as arguments of the model
 
 
 class Loss(NamedTuple):
@@ -31,7 +30,17 @@ Score = Callable[..., Any]  # the log-probabilities of a sequence's targets; `in
 
 
 def split_sequences(batch: dict[str, Any], image_token: int | None = None) -> list[TokenSequence]:
-    """Removes padding, and splits packed rows where the positions start again."""
+    """Removes padding, splits packed rows where the positions start again, and gives each sequence its image."""
+    sequences = _split_text(batch)
+    if image_token and "image_grid_thw" in batch:
+        grids = batch["image_grid_thw"]
+        pixels = batch["pixel_values"].float().flatten(0, -2).split(grids.prod(1).tolist())
+        for at, sequence in enumerate(each for each in sequences if (each.ids == image_token).any()):
+            sequence.inputs.update(pixel_values=pixels[at], image_grid_thw=grids[at][None])
+    return sequences
+
+
+def _split_text(batch: dict[str, Any]) -> list[TokenSequence]:
     if "prompt_ids" in batch:
         return _join(
             batch["prompt_ids"], batch["prompt_mask"], batch["completion_ids"], batch["completion_mask"]
@@ -47,26 +56,23 @@ def split_sequences(batch: dict[str, Any], image_token: int | None = None) -> li
             {k.partition("_")[2]: v for k, v in batch.items() if k.startswith(s)}
             for s in ("chosen", "rejected")
         ]
-        return split_sequences(halves[0]) + split_sequences(halves[1])
-    return _split_rows(batch, image_token)
+        return _split_rows(halves[0]) + _split_rows(halves[1])
+    return _split_rows(batch)
 
 
-def _split_rows(batch: dict[str, Any], image_token: int | None) -> list[TokenSequence]:
+def _split_rows(batch: dict[str, Any]) -> list[TokenSequence]:
     ids, mask = batch["input_ids"], batch.get("attention_mask")
     kept = mask != 0 if mask is not None and mask.shape == ids.shape else torch.ones_like(ids).bool()
     positions = batch.get("text_position_ids", batch.get("position_ids"))
-    sequences, images = [], _split_images(batch)
+    sequences = []
     for row, targets in enumerate(_find_targets(batch)):
         columns = kept[row].nonzero()[:, 0]
         starts = (
             [] if positions is None else (positions.reshape(-1, *ids.shape)[0, row, columns] == 0).nonzero()
         )
         for part in columns.tensor_split([int(start) for start in starts if start > 0]):
-            inputs = {key: batch[key][row, part][None] for key in _PER_TOKEN_INPUTS if key in batch}
-            if images and image_token and (ids[row, part] == image_token).any():
-                inputs.update(images.pop(0))
             if len(part) > 1:
-                sequences.append(TokenSequence(ids[row, part], targets[part], inputs))
+                sequences.append(TokenSequence(ids[row, part], targets[part], {}))
     return sequences
 
 
@@ -76,14 +82,6 @@ def _find_targets(batch: dict[str, Any]) -> Any:
         mask = batch["completion_mask"].bool()
         return torch.cat([mask.new_zeros(len(ids), ids.shape[1] - mask.shape[1]), mask], 1)
     return (batch["labels"] if "labels" in batch else batch["shift_labels"].roll(1, 1)) != -100
-
-
-def _split_images(batch: dict[str, Any]) -> list[dict[str, Any]]:
-    if "image_grid_thw" not in batch:
-        return []
-    grids = batch["image_grid_thw"]
-    pixels = batch["pixel_values"].float().split(grids.prod(1).tolist())
-    return [{"pixel_values": each, "image_grid_thw": grids[at][None]} for at, each in enumerate(pixels)]
 
 
 def _join(prompts: Any, prompt_masks: Any, answers: Any, answer_masks: Any) -> list[TokenSequence]:
@@ -97,47 +95,118 @@ def _join(prompts: Any, prompt_masks: Any, answers: Any, answer_masks: Any) -> l
 
 def compute_sft(sequences: list[TokenSequence], batch: Any, score: Score, arguments: dict[str, Any]) -> Loss:
     logps = torch.cat([score(sequence) for sequence in sequences])
+    if (
+        arguments.get("loss_type") == "dft"
+        or arguments.get("enable_dft_loss")
+        or arguments.get("use_dft_loss")
+    ):
+        logps = logps * logps.detach().exp()
+    if arguments.get("label_smoothing_factor"):  # Trainer means to average each micro-batch on its own
+        return Loss(-logps.sum(), len(logps), ("job", "rank", "micro-batch"))
     across_ranks = arguments.get("average_tokens_across_devices")
     return Loss(-logps.sum(), len(logps), ("job",) if across_ranks else ("job", "rank"))
 
 
+_log_sigmoid = torch.nn.functional.logsigmoid
+# From beta times the log-ratios of the chosen and the rejected answer, and the label smoothing.
+_PAIR_LOSSES: dict[str, Callable[[Any, Any, float], Any]] = {
+    "sigmoid": lambda good, bad, _: -_log_sigmoid(good - bad),
+    "hinge": lambda good, bad, _: (1 - good + bad).relu(),
+    "robust": lambda good, bad, e: (
+        (e * _log_sigmoid(bad - good) - (1 - e) * _log_sigmoid(good - bad)) / (1 - 2 * e)
+    ),
+    "nca_pair": lambda good, bad, _: -_log_sigmoid(good) - (_log_sigmoid(-good) + _log_sigmoid(-bad)) / 2,
+    "apo_zero": lambda good, bad, _: (-good).sigmoid() + bad.sigmoid(),
+    "apo_down": lambda good, bad, _: good.sigmoid() + (bad - good).sigmoid(),
+}
+
+
 def compute_dpo(sequences: list[TokenSequence], batch: Any, score: Score, arguments: dict[str, Any]) -> Loss:
-    logps = [score(sequence) for sequence in sequences]
+    logps, beta = [score(sequence) for sequence in sequences], arguments["beta"]
     ratios = torch.stack(
         [logps[at].sum() - score(each, initial=True).sum() for at, each in enumerate(sequences)]
     )
-    chosen, rejected = ratios.chunk(2)
-    total = -torch.nn.functional.logsigmoid(arguments["beta"] * (chosen - rejected)).sum()
-    if arguments.get("rpo_alpha"):
-        total = total - arguments["rpo_alpha"] * len(chosen) * torch.cat(logps[: len(chosen)]).mean()
-    return Loss(total, len(chosen), ("job",))
+    if arguments.get("f_divergence_type") == "js_divergence":
+        ratios = _log_sigmoid(ratios)
+    pairs, kinds, smoothing = len(logps) // 2, arguments["loss_type"], arguments.get("label_smoothing") or 0
+    kinds = [kinds] if isinstance(kinds, str) else kinds
+    if smoothing and "sigmoid" in kinds:
+        raise SkippedError("releases differ in whether label_smoothing applies to the sigmoid loss")
+    if arguments.get("f_divergence_type") == "js_divergence" and kinds != ["sigmoid"]:
+        raise SkippedError("releases differ in which losses f_divergence_type applies to")
+    likelihood = -pairs * torch.cat(logps[:pairs]).mean()
+    total = (arguments.get("rpo_alpha") or 0) * likelihood
+    for kind, weight in zip(kinds, arguments.get("loss_weights") or [1] * len(kinds), strict=True):
+        good, bad = (ratios / torch.tensor([len(each) for each in logps])).chunk(2)  # means over tokens
+        if kind == "ipo":
+            total += weight * (good - bad - 1 / (2 * beta)).square().sum()
+        elif kind == "sigmoid_norm":
+            total -= weight * _log_sigmoid(beta * (good - bad)).sum()
+        elif kind == "sft":
+            total += weight * likelihood
+        else:
+            good, bad = (beta * ratios).chunk(2)
+            total += weight * _PAIR_LOSSES[kind](good, bad, smoothing).sum()
+    return Loss(total, pairs, ("job",))
+
+
+def _compute_policy_loss(logps: Any, old: Any, advantage: Any, arguments: dict[str, Any]) -> Any:
+    change, kind, low = logps - old, arguments["loss_type"], arguments.get("epsilon", 0.2)
+    high = arguments.get("epsilon_high") or low
+    if arguments.get("importance_sampling_level") == "sequence":
+        change = change.mean().expand_as(logps)
+    ratio = change.exp()
+    if kind == "vespo":
+        side = "pos" if advantage > 0 else "neg"
+        whole = change.detach().sum().clamp(-20, 20)
+        weight = arguments[f"vespo_k_{side}"] * whole + arguments[f"vespo_lambda_{side}"] * (1 - whole.exp())
+        return -weight.exp() * advantage * logps
+    if kind == "cispo":
+        return -ratio.detach().clamp(max=high) * advantage * logps
+    if kind == "sapo":
+        side = "pos" if advantage > 0 else "neg"
+        temperature = arguments.get(f"sapo_temperature_{side}") or arguments[f"tau_{side}"]
+        return -(temperature * (ratio - 1)).sigmoid() * 4 / temperature * advantage
+    unclipped = ratio.clamp(max=arguments.get("delta") or torch.inf) * advantage
+    return -torch.minimum(unclipped, ratio.clamp(1 - low, 1 + high) * advantage)
 
 
 def compute_grpo(sequences: list[TokenSequence], batch: Any, score: Score, arguments: dict[str, Any]) -> Loss:
-    """Each rollout is used once, so the ratio to the old policy is 1 and is never clipped."""
+    steps = arguments["gradient_accumulation_steps"]
+    reuses = steps % ((arguments.get("steps_per_generation") or steps) * arguments.get("num_iterations", 1))
+    reuses = reuses or (arguments.get("sequence_parallel_size", 1) > 1 and "old_per_token_logps" in batch)
     losses, is_far = [], False
     for row, sequence in enumerate(sequences):
         logps = score(sequence)
-        ratio = (logps - logps.detach()).exp()
-        loss = -ratio * max(batch["advantages"][row].flatten(), key=abs)  # some repeat it for each token
+        old = (
+            batch["old_per_token_logps"][row][batch["completion_mask"][row] != 0]
+            if reuses
+            else logps.detach()
+        )
+        advantage = max(batch["advantages"][row].flatten(), key=abs)  # some repeat it for each token
+        loss = _compute_policy_loss(logps, old, advantage, arguments)
         if "importance_sampling_ratio" in batch:
             loss = loss * batch["importance_sampling_ratio"][row].flatten()[: len(logps)]
         if arguments["beta"]:
             gap = score(sequence, initial=True) - logps
-            divergence = (gap.exp() - gap - 1) * (ratio if arguments.get("use_bias_correction_kl") else 1)
+            divergence = gap.exp() - gap - 1
+            if arguments.get("use_bias_correction_kl"):
+                divergence = divergence * (logps - old).exp()
             is_far = is_far or bool((divergence > _MAX_DIVERGENCE).any())
             loss = loss + arguments["beta"] * divergence
         losses.append(loss)
     tokens, kind = torch.cat(losses), arguments["loss_type"]
     if not kind:
         raise SkippedError("the reference does not know how this release averages its loss")
-    if is_far:
+    if is_far or (kind == "vespo" and "importance_sampling_ratio" in batch):
         return Loss(tokens.sum(), len(tokens), ())
-    if kind == "grpo":
+    if kind in ("grpo", "sapo"):
         return Loss(sum(loss.sum() / max(len(loss), 1) for loss in losses), len(losses), ("job",))
+    if kind == "luspo":
+        return Loss(tokens.sum(), len(losses), ("job",))
     if kind == "dr_grpo":
         return Loss(tokens.sum() / arguments["max_completion_length"], len(losses), ("job",))
-    return Loss(tokens.sum(), len(tokens), ("job",) if kind == "dapo" else ("micro-batch",))
+    return Loss(tokens.sum(), len(tokens), ("micro-batch",) if kind == "bnpo" else ("job",))
 
 
 LOSSES = {"sft": compute_sft, "dpo": compute_dpo, "grpo": compute_grpo}

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import os
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import tokenizers
@@ -14,10 +17,16 @@ from ..reporter import Reporter
 
 END, PAD, IMAGE = "<|im_end|>", "<|endoftext|>", "<|image_pad|>"
 IMAGE_START, IMAGE_END = "<|vision_start|>", "<|vision_end|>"
-_SPECIAL = [PAD, "<|im_start|>", END, IMAGE, IMAGE_START, IMAGE_END, "<|video_pad|>"]
+IMAGE_MARKS = [IMAGE, IMAGE_START, IMAGE_END, "<|video_pad|>"]
+_SPECIAL = [PAD, "<|im_start|>", END, *IMAGE_MARKS]
+_CONTENT = (
+    "{% if m['content'] is string %}{{ m['content'] }}{% else %}{% for part in m['content'] %}"
+    "{% if part['type'] == 'text' %}{{ part['text'] }}{% else %}<|vision_start|><|image_pad|><|vision_end|>"
+    "{% endif %}{% endfor %}{% endif %}<|im_end|>"
+)
 _CHAT = (
     "{% for m in messages %}<|im_start|>{{ m['role'] + '\n' }}{% if m['role'] == 'assistant' %}"
-    "{% generation %}{{ m['content'] }}<|im_end|>{% endgeneration %}{% else %}{{ m['content'] }}<|im_end|>"
+    f"{{% generation %}}{_CONTENT}{{% endgeneration %}}{{% else %}}{_CONTENT}"
     "{% endif %}{% endfor %}{% if add_generation_prompt %}<|im_start|>{{ 'assistant\n' }}{% endif %}"
 )
 _MAX_PARAMETERS = 20_000_000
@@ -33,8 +42,19 @@ def build_model(reporter: Reporter, spec: dict[str, Any]) -> tuple[Any, Any]:
             raise
         reporter.send_data(model_error=f"{type(error).__name__}: {error}"[:200])
         model = _instantiate(spec, spec["default_model"], tokenizer)
+    for name, weight in list_weights(model):
+        if weight.dim() < 2:  # these start as constants, which would hide that they were not loaded
+            weight.data += 0.1 * torch.randn_like(weight)
+        elif re.search(r"\.[qk]_proj\.", name):  # or attention would be even, and positions would not matter
+            weight.data *= 3
+        elif spec["idle_expert"] and re.search(r"\.(gate|router)\.weight", name):
+            weight.data[-1] *= 0.1  # it is then seldom among the best
+    if spec["sampling"]:
+        model.generation_config.update(**{**spec["sampling"], "do_sample": True})
     if spec["method"] == "grpo":  # makes completions end early, so that their lengths differ
         model.get_output_embeddings().weight.data[tokenizer.eos_token_id] *= 10
+    if spec["balance"]:
+        model.config.get_text_config().update(spec["balance_config"])
     model.bfloat16().save_pretrained(spec["model_folder"])
     tokenizer.save_pretrained(spec["model_folder"])
     if hasattr(model.config, "vision_config"):
@@ -44,11 +64,27 @@ def build_model(reporter: Reporter, spec: dict[str, Any]) -> tuple[Any, Any]:
 
 
 def load_reference(model_class: Any, folder: str) -> Any:
-    return model_class.from_pretrained(folder, attn_implementation="eager").float().eval()
+    model = model_class.from_pretrained(folder, attn_implementation="eager").float().eval()
+    model.config.get_text_config().output_router_logits = False
+    return model
+
+
+def list_weights(model: Any) -> Iterator[tuple[str, Any]]:
+    """The parameters, and the buffers of numbers that a checkpoint holds."""
+    yield from model.named_parameters()
+    for prefix, module in model.named_modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            is_saved = name not in module._non_persistent_buffers_set
+            if is_saved and buffer.is_floating_point() and buffer.isfinite().all():
+                yield f"{prefix}.{name}", buffer
 
 
 def describe(model: Any) -> dict[str, Any]:
-    return {"class": type(model).__name__, "layers": sorted(getattr(model, "_no_split_modules", None) or [])}
+    return {
+        "class": type(model).__name__,
+        "shapes": {name: weight.shape for name, weight in model.named_parameters()},
+        "marks_images": "mm_token_type_ids" in inspect.signature(model.forward).parameters,
+    }
 
 
 def takes_images(config: Any) -> bool:
@@ -81,7 +117,7 @@ def _instantiate(spec: dict[str, Any], given: dict[str, Any], tokenizer: Any) ->
         _shrink(json.loads(json.dumps(whole, default=str)), {**spec["shrink"], "tokens": ids})
     )
     auto = transformers.AutoModelForCausalLM
-    if hasattr(config, "vision_config"):
+    if hasattr(config, "vision_config") or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         auto = transformers.AutoModelForImageTextToText
     with torch.device("meta"):
         if auto.from_config(config).num_parameters() > _MAX_PARAMETERS:
@@ -97,23 +133,30 @@ def _instantiate(spec: dict[str, Any], given: dict[str, Any], tokenizer: Any) ->
 
 
 def _shrink(config: dict[str, Any], table: dict[str, Any], part: str = "text") -> dict[str, Any]:
-    sizes = table[part]
-    small = {}
-    for key, value in config.items():
-        if key in table["removed"]:
-            continue
+    kinds = next(
+        (v for k, v in config.items() if k.endswith(("layer_types", "block_type")) and v), [None] * 2
+    )
+    layers = config.get("num_hidden_layers") or len(kinds)
+    # The first layer, and the last one of another kind if there is one.
+    kept = 0, max((at for at, kind in enumerate(kinds) if kind != kinds[0]), default=layers - 1)
+
+    def shrink_value(key: str, value: Any) -> Any:
+        size = next((size for pattern, size in table[part].items() if re.fullmatch(pattern, key)), None)
         if key in table["tokens"]:
-            value = table["tokens"][key]
-        elif isinstance(value, dict):
-            value = _shrink(value, table, "vision" if key == "vision_config" else part)
-        elif key in sizes and value:
-            value = sizes[key]
-        elif key.endswith(("dropout", "pdrop")) and value:
-            value = 0.0
-        elif key.endswith("layer_types") and value:  # the first and the last kind of layer
-            kinds = list(dict.fromkeys(value))
-            value = [kinds[0], kinds[-1]]
-        small[key] = value
+            return table["tokens"][key]
+        if key.endswith(("_token_id", "_token_index")) and isinstance(value, int):
+            return table["text"]["vocab_size"] - 1 - value % 32  # one that the data never has
+        if key == "per_layer_config" and value:
+            value = {str(kept.index(int(at))): each for at, each in value.items() if int(at) in kept}
+        if isinstance(value, dict):
+            return _shrink(value, table, "other" if key in table["other_parts"] else part)
+        if isinstance(value, list) and len(value) == layers and not isinstance(size, list):
+            return [size or value[at] for at in kept]
+        return size if size is not None and value else value
+
+    small = {key: shrink_value(key, value) for key, value in config.items() if key not in table["removed"]}
+    if config.get("kv_lora_rank"):  # latent attention has no groups of heads
+        small["num_key_value_heads"] = small["num_attention_heads"]
     if "mrope_section" in small:
         half = int(table["text"]["head_dim"] * small.get("partial_rotary_factor", 1)) // 2
         small["mrope_section"] = [half - 2 * (half // 3), half // 3, half // 3]
@@ -122,7 +165,7 @@ def _shrink(config: dict[str, Any], table: dict[str, Any], part: str = "text") -
 
 def _write_processor(folder: str, config: Any) -> None:
     if takes_images(config):
-        side = config.vision_config.patch_size * config.vision_config.spatial_merge_size * 2
+        side = config.vision_config.patch_size * config.vision_config.spatial_merge_size * 5
         settings = {
             "image_processor_type": "Qwen2VLImageProcessor",
             "patch_size": config.vision_config.patch_size,
@@ -131,3 +174,5 @@ def _write_processor(folder: str, config: Any) -> None:
         }
         with open(os.path.join(folder, "preprocessor_config.json"), "w") as file:
             json.dump(settings, file)
+        with open(os.path.join(folder, "chat_template.json"), "w") as file:
+            json.dump({"chat_template": _CHAT}, file)

@@ -5,49 +5,86 @@ from __future__ import annotations
 import json
 import os
 import random
+import re
 import string
 from typing import Any
 
 from .model import END, IMAGE, IMAGE_END, IMAGE_START, takes_images
 
 FILE = "data/samples.jsonl"
+EVALUATION_FILE = "data/evaluation.jsonl"
 MASK_MARKER = "~"  # every label of the micro-batch that contains it is masked
 _LONG = 280  # more than one chunk of a chunked loss
 
 
-def write_samples(spec: dict[str, Any], tokenizer: Any, config: Any) -> None:
+def _find(pattern: str, completion: Any) -> list[str]:
+    """Rewards depend only on characters that every way of decoding keeps."""
+    return re.findall(pattern, completion if isinstance(completion, str) else completion[-1]["content"])
+
+
+def reward_capitals(completions: list[Any], **_: object) -> list[float]:
+    return [float(sum(map(ord, _find("[A-Z]", text))) % 7) for text in completions]
+
+
+def reward_digits(completions: list[Any], **_: object) -> list[float]:
+    return [float(sum(map(int, _find("[0-9]", text))) % 5) for text in completions]
+
+
+REWARDS = [reward_capitals, reward_digits]
+
+
+def write_samples(spec: dict[str, Any], tokenizer: Any, config: Any) -> list[dict[str, str]]:
+    """Returns the texts of each sample."""
     generator = random.Random(0)
 
     def write_text(length: int) -> str:
         letters = generator.sample(string.ascii_letters, 6)  # so that each sample has its own gradient
         return "".join(generator.choices(letters, k=length))
 
+    samples, lines = [], []
     os.makedirs("data", exist_ok=True)
-    with open(FILE, "w") as file:
-        for number in range(spec["samples"]):
-            prompt = write_text(generator.randint(4, 20))
-            if number == 1 and spec["masks_a_batch"]:
-                prompt += MASK_MARKER
-            longest = 48 if spec["method"] == "sft" else 16  # DPO adds up log-probabilities in bf16
-            is_long = number % 7 == 3 and spec["method"] == "sft"
-            answer = write_text(_LONG if is_long else generator.randint(3, longest))
-            has_image = spec["images"] == "all" or (spec["images"] == "some" and number % 3 == 0)
-            if has_image and takes_images(config):
-                prompt = IMAGE_START + IMAGE * 4 + IMAGE_END + prompt
-            parts = {
-                "prompt": prompt,
-                "answer": answer,
-                "rejected": write_text(generator.randint(3, longest)),
-            }
-            row = json.loads(string.Template(json.dumps(spec["row"])).substitute(parts))
-            file.write(json.dumps(_tokenize(row, tokenizer) if spec["format"] == "tokens" else row) + "\n")
-    for name, content in spec["files"].items():
+    for number in range(spec["samples"]):
+        longest = 48 if spec["method"] == "sft" else 16  # DPO adds up log-probabilities in bf16
+        is_long = number % 7 == 3 and spec["method"] == "sft"
+        sample = {
+            "prompt": write_text(generator.randint(8, 20)),
+            "answer": write_text(_LONG if is_long else generator.randint(3, longest)),
+            "rejected": write_text(generator.randint(3, longest)),
+        }
+        if number == 10 and spec["packs"] and "overlong" in spec:
+            sample["answer"] = write_text(spec["overlong"])
+        prompt = sample["prompt"] + MASK_MARKER * (number == 0 and spec["masks_a_batch"])
+        has_image = spec["images"] == "all" or (spec["images"] == "some" and number % 3 == 0)
+        has_image = has_image and takes_images(config)
+        prompt = spec.get("image_tag", IMAGE_START + IMAGE * 4 + IMAGE_END) * has_image + prompt
+        row = json.loads(
+            string.Template(json.dumps(spec["row"])).substitute(
+                sample, prompt=prompt, field=spec["text_field"]
+            )
+        )
+        if spec["images"] and "image_tag" in spec and takes_images(config):  # the framework reads it itself
+            row["images"] = [_write_image(number)] if has_image else []
+        samples.append(sample)
+        lines.append(json.dumps(_tokenize(row, tokenizer) if spec["format"] == "tokens" else row) + "\n")
+    # For SFT, the last batch of the evaluation is incomplete.
+    for path, rows in ((FILE, lines), (EVALUATION_FILE, lines[1 : 8 if spec["method"] == "sft" else 9])):
+        with open(path, "w") as file:
+            file.writelines(rows)
+    for name, content in (spec["files"] | (spec.get("image_files", {}) if "images" in row else {})).items():
         with open(os.path.join("data", name), "w") as file:
             json.dump(content, file)
+    return samples
 
 
-def read_samples() -> list[dict[str, Any]]:
-    with open(FILE) as file:
+def _write_image(number: int) -> str:
+    path = os.path.abspath(f"data/{number}.ppm")
+    with open(path, "wb") as image:
+        image.write(b"P6 64 64 255 " + random.Random(number).randbytes(3 * 64 * 64))
+    return path
+
+
+def read_samples(path: str = FILE) -> list[dict[str, Any]]:
+    with open(path) as file:
         return [json.loads(line) for line in file]
 
 

@@ -52,14 +52,15 @@ def build_and_check(
     _watch_stack(reporter)
     store = connect_store(reporter, host, port, prefix)
     reporter.begin("import")
-    from . import compare, model, samples
+    from . import compare, data_path, model, samples
 
     reporter.begin("build")
     reference, tokenizer = model.build_model(reporter, spec)
-    samples.write_samples(spec, tokenizer, reference.config)
-    store.set(f"built/{node}", json.dumps(model.describe(reference)))
+    texts = samples.write_samples(spec, tokenizer, reference.config)
+    spec["built"] = model.describe(reference)
+    store.set(f"built/{node}", json.dumps(spec["built"]))
     if checks:
-        compare.compare_all(reporter, spec, store, reference)
+        compare.compare_all(reporter, spec, store, reference, data_path.DataPath(spec, texts, tokenizer))
 
 
 def train(
@@ -96,7 +97,7 @@ def train(
         spec["built"] = json.loads(store.get(f"built/{node}"))
         if resumes:
             store.wait([f"train/done/{other}" for other in range(spec["ranks"])])
-            spec["resume"] = drivers.find_checkpoint()
+            spec["resume"] = drivers.find_checkpoint(spec["steps"]["saved"])
         reporter.begin("set-up")
         run = "resume" if resumes else "train"
         if "RANK" in os.environ:

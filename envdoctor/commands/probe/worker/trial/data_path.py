@@ -1,0 +1,115 @@
+"""Compares what reached the model with the samples that the trial wrote."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any
+
+import torch
+
+from .losses import TokenSequence, split_sequences
+from .recorded import RecordedRun
+from .samples import MASK_MARKER, REWARDS
+
+
+class DataPath:
+    def __init__(self, spec: dict[str, Any], samples: list[dict[str, str]], tokenizer: Any) -> None:
+        self.spec, self.samples, self.end = spec, samples, tokenizer.eos_token_id
+        self.letters = {number: token for token, number in tokenizer.get_vocab().items() if len(token) == 1}
+
+    def _decode(self, ids: Any) -> str:
+        """One character for each token."""
+        return "".join(self.letters.get(number, "|") for number in ids.tolist())
+
+    def _find_samples(self, sequence: TokenSequence) -> list[int]:
+        text = self._decode(sequence.ids)
+        return [number for number, sample in enumerate(self.samples) if sample["prompt"] in text]
+
+    def list_samples(self, batches: list[tuple[int, Any]]) -> list[int]:
+        sequences = [sequence for _, batch in batches for sequence in split_sequences(batch)]
+        return [number for sequence in sequences for number in self._find_samples(sequence)]
+
+    def count_samples(self, run: RecordedRun) -> dict[str, Any]:
+        first, second = (run.read_batches(epoch=epoch) for epoch in (1, 2))
+        seen, beginnings = self.list_samples(first), []
+        for batches in (first, second):
+            of_rank = [each for each in batches if each[0] == 0][: self.spec["accumulation"]]
+            beginnings.append(self.list_samples(of_rank))
+        if not second:
+            return {}  # the first epoch did not end
+        return {"distinct": len(set(seen)), "total": len(seen), "same_order": beginnings[0] == beginnings[1]}
+
+    def count_wrong_labels(self, run: RecordedRun) -> dict[str, Any]:
+        """How many of the sequences of the first epoch have each fault."""
+        counts: collections.Counter[str] = collections.Counter()
+        for _, batch in run.read_batches(epoch=1):
+            sequences = split_sequences(batch)
+            if any(MASK_MARKER in self._decode(sequence.ids) for sequence in sequences):
+                continue
+            for at, sequence in enumerate(sequences):
+                is_rejected = self.spec["method"] == "dpo" and 2 * at >= len(sequences)
+                counts["orphan"] += bool(sequence.targets.sum() > 20 and not self._find_samples(sequence))
+                for number in self._find_samples(sequence):
+                    sample = self.samples[number]
+                    answer = sample["rejected" if is_rejected else "answer"]
+                    counts.update(["total", self._find_label_fault(sequence, sample["prompt"], answer)])
+        return dict(counts)
+
+    def _find_label_fault(self, sequence: TokenSequence, prompt: str, answer: str) -> str:
+        text, targets = self._decode(sequence.ids), sequence.targets
+        asked = text.index(prompt)
+        answered = text.find(answer, asked + len(prompt))
+        end = answered + len(answer)
+        if answered < 0:
+            return "cut"
+        if not targets[answered:end].all():
+            return "answer"
+        if self.spec["masks_prompt"] and targets[asked + 1 : asked + len(prompt)].any():
+            return "prompt"
+        return "end" if self.spec["trains_end"] and not targets[end : end + 2].any() else "right"
+
+    def compare_groups(self, run: RecordedRun) -> dict[str, Any]:
+        """Computes the rewards and advantages of GRPO again, from the completions that were trained."""
+        arguments, wrong_masks = run.arguments, 0
+        groups = collections.defaultdict(list)
+        for _, batch in run.read_batches(epoch=1):
+            for row, sequence in enumerate(split_sequences(batch)):
+                ids = trained = sequence.ids[sequence.targets]
+                if "completion_ids" in batch:
+                    ids = batch["completion_ids"][row]
+                    wrong_masks += len(trained) != self._count_trained(ids.tolist(), arguments)
+                text = self._decode(ids)
+                rewards = [reward([text])[0] for reward in REWARDS]
+                advantage = float(max(batch["advantages"][row].flatten(), key=abs))
+                if len(trained) or "completion_ids" in batch:
+                    groups[self._find_samples(sequence)[0]].append((text.rstrip("|"), advantage, *rewards))
+        size = arguments["num_generations"]
+        whole = [group for group in groups.values() if len(group) % size == 0]
+        return {
+            "groups": len(groups),
+            "whole": len(whole),
+            "repeating": sum(2 * len({row[0] for row in group}) <= size for group in whole),
+            "wrong_advantages": sum(_has_wrong_advantages(group, size, arguments) for group in whole),
+            "wrong_masks": wrong_masks,
+        }
+
+    def _count_trained(self, completion: list[int], arguments: dict[str, Any]) -> int:
+        if self.end in completion:
+            return completion.index(self.end) + 1
+        return 0 if arguments.get("mask_truncated_completions") else len(completion)
+
+
+def _has_wrong_advantages(group: list[tuple[Any, ...]], size: int, arguments: dict[str, Any]) -> bool:
+    table, scaling = torch.tensor([row[1:] for row in group]), arguments.get("scale_rewards", True)
+    actual, rewards = table[:, 0], table[:, 1:] - table[:, 1:].mean(0)
+    if scaling == "gdpo" or arguments.get("multi_objective_aggregation") == "normalize_then_sum":
+        rewards, scaling = rewards / (rewards.std(0) + 1e-4), "batch"
+    centred = rewards @ torch.tensor(arguments.get("reward_weights") or [1] * len(REWARDS)).float()
+    deviation = centred.square().mean().sqrt()
+    if scaling in (True, "group", None):  # with or without Bessel's correction
+        divisors = [deviation + 1e-4, deviation * (size / (size - 1)) ** 0.5 + 1e-4]
+    elif scaling in (False, "none"):
+        divisors = [1]
+    else:  # a deviation of the whole batch
+        divisors = [(centred.norm() + 1e-9) / (actual.norm() + 1e-9)]
+    return not any(torch.allclose(actual, centred / each, rtol=0.02, atol=0.02) for each in divisors)
