@@ -7,6 +7,7 @@ import copy
 import glob
 import importlib
 import json
+import operator
 import os
 import re
 from collections.abc import Callable
@@ -201,7 +202,7 @@ def _compare_resumed(
         ),
         "same_samples": [sorted(one) == sorted(other) for one, other in zip(*samples, strict=True)],
         "is_short": [len(each) < len(samples[0][0]) for each in samples[0]],
-        "same_rates": resumed.logs[0]["rates"] == run.logs[0]["rates"][saved:][: len(resumed.steps)],
+        "same_rates": all(map(operator.eq, resumed.logs[0]["rates"], run.logs[0]["rates"][saved:])),
         "update_error": measure_distance(resumed.read_change(saved + 1), run.read_change(saved + 1)),
         "optimizer_error": abs(moments[1] / moments[0] - 1) if moments[0] else 0,
     }
