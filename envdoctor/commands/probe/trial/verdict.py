@@ -144,8 +144,10 @@ def _judge_groups(result: Table, spec: Table) -> Iterator[Fault]:
         yield Fault(
             "trial-wrong-rollouts", "The advantages do not follow from the rewards of the group", detail
         )
-    elif result["wrong_masks"]:
-        yield Fault("trial-wrong-rollouts", "The loss does not cover each completion up to its end token")
+    elif len(masks := result["wrong_masks"]) > groups * spec["group"] / 10:
+        summary = "The loss does not cover each completion up to its end token"
+        detail = f"It happens in {len(masks)} completions. In one, it covers {masks[0][0]} of {masks[0][1]} tokens."
+        yield Fault("trial-wrong-rollouts", summary, detail, "warning")
 
 
 def compute_rates(kind: str, warmup: int, steps: int) -> list[float]:

@@ -26,7 +26,7 @@ RESUMED = {
     "is_short": [False, True],
     "same_rates": True,
 }
-GROUPS = {"groups": 8, "whole": 8, "repeating": 0, "wrong_advantages": 0, "wrong_masks": 0}
+GROUPS = {"groups": 8, "whole": 8, "repeating": 0, "wrong_advantages": 0, "wrong_masks": []}
 
 
 def schedule(*rates):
@@ -74,6 +74,7 @@ def test_factors_are_put_into_words(factors, meaning):
         ({"groups": GROUPS | {"whole": 1}}, "wrong-rollouts", "error", "num_generations"),
         ({"groups": GROUPS | {"repeating": 8}}, "wrong-rollouts", "error", "copies"),
         ({"groups": GROUPS | {"wrong_advantages": 3}}, "wrong-rollouts", "error", "advantages"),
+        ({"groups": GROUPS | {"wrong_masks": [[3, 4]] * 9}}, "wrong-rollouts", "warning", "end token"),
         ({"schedule": schedule(0, 1, 0, 0)}, "wrong-optimizer", "error", "linear schedule"),
         ({"clipping": {"ratio": 1.41, "rounding": 0.02}}, "wrong-optimizer", "error", "1.4 times"),
         ({"decay": {"shrunk": 0}}, "wrong-optimizer", "error", "Weight decay"),

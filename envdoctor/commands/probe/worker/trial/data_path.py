@@ -70,14 +70,14 @@ class DataPath:
 
     def compare_groups(self, run: RecordedRun) -> dict[str, Any]:
         """Computes the rewards and advantages of GRPO again, from the completions that were trained."""
-        arguments, wrong_masks = run.arguments, 0
+        arguments, lengths = run.arguments, []
         groups = collections.defaultdict(list)
         for _, batch in run.read_batches(epoch=1):
             for row, sequence in enumerate(split_sequences(batch)):
                 ids = trained = sequence.ids[sequence.targets]
                 if "completion_ids" in batch:
                     ids = batch["completion_ids"][row]
-                    wrong_masks += len(trained) != self._count_trained(ids.tolist(), arguments)
+                    lengths.append((len(trained), self._count_trained(ids.tolist(), arguments)))
                 text = self._decode(ids)
                 rewards = [reward([text])[0] for reward in REWARDS]
                 advantage = float(max(batch["advantages"][row].flatten(), key=abs))
@@ -90,7 +90,7 @@ class DataPath:
             "whole": len(whole),
             "repeating": sum(2 * len({row[0] for row in group}) <= size for group in whole),
             "wrong_advantages": sum(_has_wrong_advantages(group, size, arguments) for group in whole),
-            "wrong_masks": wrong_masks,
+            "wrong_masks": [pair for pair in lengths if pair[0] != pair[1]],
         }
 
     def _count_trained(self, completion: list[int], arguments: dict[str, Any]) -> int:
