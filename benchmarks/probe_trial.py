@@ -82,7 +82,7 @@ def run_case(name, case, args):
         result.stdout or json.dumps({"findings": [], "checked": [], "unchecked": [result.stderr]})
     )
     found = [finding for finding in report["findings"] if finding["severity"] != "note"]
-    measured = [line for line in report["checked"] if "train." in line]
+    measured = [line for line in report["checked"] if ", a tiny " in line]
     if "expect" in case:
         passed = any(re.search(case["expect"], f"{each['rule']} {each['message']}") for each in found)
     else:
