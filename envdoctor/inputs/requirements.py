@@ -264,6 +264,10 @@ def split_logical_lines(text: str) -> Iterator[LogicalLine]:
 
 def parse_line(text: str, origin: Location) -> ParsedLine:
     """Reads one logical line and opens no file. Raises InputError if pip would refuse the line."""
+    if " install " in text and re.match(r"[!%]?(python3? -m |uv )?(pip3?|conda) install ", text):
+        raise InputError(
+            "this is a command: write only the package and its version", origin.path, origin.line
+        )
     requirement, *rest = re.split(r"(?:^|\s)(?=-)", text, maxsplit=1)
     options = tuple(_parse_options(rest[0], origin)) if rest else ()
     if requirement:

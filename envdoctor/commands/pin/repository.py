@@ -56,14 +56,22 @@ def read_job(files: Sequence[str], python: str | None) -> Facts:
     path = files[0] if files else "."
     if not (root := find_root(path) or (find_folder(path) if files and os.path.exists(path) else "")):
         return Facts()
+    job = _read_job_under(root, path, python)
+    # The top README may lead to another part of the repository, but the user has named this one.
+    if files and not job.code and os.path.realpath(find_folder(path)) != os.path.realpath(root):
+        nearby = _read_job_under(find_folder(path), path, python)
+        job = nearby if nearby.code else job
+    return add_import_facts(job, job.code) if job.code else job
+
+
+def _read_job_under(folder: str, path: str, python: str | None) -> Facts:
     try:
-        stacks = [each.facts for each in read_inputs([root], lambda _: ReadSettings(python=python)).stacks]
+        stacks = [each.facts for each in read_inputs([folder], lambda _: ReadSettings(python=python)).stacks]
     except InputError:  # another file of the repository is no reason to refuse this one
         return Facts()
     if not os.path.isdir(path):
         stacks = [each for each in stacks if os.path.realpath(path) in _list_files(each)]
-    job = combine_jobs([each for each in stacks if not each.is_aside])
-    return add_import_facts(job, job.code) if job.code else job
+    return combine_jobs([each for each in stacks if not each.is_aside])
 
 
 def _list_files(stack: Facts) -> set[str]:

@@ -201,3 +201,25 @@ def test_only_the_range_that_conflicts_gives_way(pin, monkeypatch):
 
 def test_an_open_helper_gives_way_before_the_date_does(pin):
     assert {"limiting==1.0", "small==1.0", "helper==1.0"} <= set(lines(pin("limiting\nsmall").out))
+
+
+def test_the_code_beside_a_named_file_is_read_though_the_readme_leads_elsewhere(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    os.makedirs("sft/training")
+    os.mkdir("tutorial")
+    files = {
+        "README.md": "See [the tutorial](tutorial/README.md) and [SFT](sft/README.md).\n",
+        "tutorial/README.md": "# Train\n```\npip install torch\npython train.py\n```\n",
+        "tutorial/train.py": "import torch\n",
+        "sft/README.md": "# Install\n```\npip install -r requirements.txt\n```\n",
+        "sft/requirements.txt": "trl==0.17.0\n",
+        "sft/training/run.py": "from trl import SFTTrainer, clone_chat_template\nSFTTrainer('m').train()\n",
+    }
+    commit(files, "2025-09-16")
+    request = make_request([], ["sft/requirements.txt"], tiny.TARGET, Facts(), load_matrix())
+    assert resolve_pins(request, load_matrix(), offline=True).versions["trl"].startswith("0.19.")
+
+
+def test_a_command_in_a_requirements_file_is_named_as_one(pin):
+    done = pin("pip install flash-attn==2.7.3 --no-build-isolation")
+    assert (done.status, "requirements.txt:3: this is a command" in done.err) == (2, True)
