@@ -1,6 +1,6 @@
 """Runs `envdoctor probe SCRIPT` on the cases of probe_trial.toml, and compares the findings with what each expects.
 
-Usage: PROBE_PYTHON=... probe_trial.py [--jobs N] [--skip PART] [--no-rules] [--releases FOLDER] [PATTERN...]
+Usage: PROBE_PYTHON=... probe_trial.py [--jobs N] [OPTION...] [PATTERN...]
 
 PROBE_PYTHON needs torch, transformers, accelerate, peft and datasets. Each release that a case names is installed
 without its dependencies into a folder of its own, and put on PYTHONPATH.
@@ -76,6 +76,7 @@ def run_case(name, case, args):
             "json",
         ]
         command += ["--skip", "attention", *(f"--skip={name}" for name in args.skip)]
+        command += [f"--timeout={args.timeout}"] if args.timeout else []
         started = time.monotonic()
         result = subprocess.run(command, cwd=folder, env=environ, capture_output=True, text=True)
     report = json.loads(
@@ -116,6 +117,7 @@ def main():
     parser.add_argument("patterns", nargs="*", default=["^planted"])
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--skip", action="append", default=[], help="as for probe")
+    parser.add_argument("--timeout", help="as for probe; raise it on a busy machine")
     parser.add_argument("--releases", type=Path, default=Path(tempfile.gettempdir(), "envdoctor-releases"))
     parser.add_argument("--json", type=Path, help="add each case's whole report to this file")
     parser.add_argument("--no-rules", action="store_true", help="switch the matrix's known faults off")
