@@ -100,7 +100,10 @@ def _describe_update(update: Table, spec: Table, tolerance: float) -> Fault:
         return Fault(
             "trial-uneven-weighting", summary, detail, "warning" if update["counts_tokens"] else "note"
         )
-    if update["unexplained"] < min(2 * tolerance, update["error"] / 3) and update["error"] > _ALIKE:
+    # A lost micro-batch with few tokens changes the whole update only a little.
+    is_lost = any(factor is not None and abs(factor) < _ALIKE / 3 for factor in update["factors"])
+    is_explained = update["unexplained"] < min(2 * tolerance, update["error"] / 3)
+    if is_explained and (is_lost or update["error"] > _ALIKE):
         # No setting is meant to scale the gradients by the number of accumulation steps.
         scale, steps = max(update["norm_ratio"], 1 / update["norm_ratio"]), spec["accumulation"]
         is_by_steps = steps > 2 and update["cosine"] > 0.99 and abs(scale / steps - 1) < 0.05

@@ -18,6 +18,7 @@ RIGHT |= {
     "worst_error": 0.01,
 }
 SCALED = RIGHT | {"error": 0.75, "norm_ratio": 0.25, "factors": [0.25] * 8}
+DROPPED = RIGHT | {"error": 0.13, "factors": [1, 0, 1, 1] * 2}
 RESUMED = {
     "weights_error": 0,
     "same_samples": [True, True],
@@ -52,6 +53,7 @@ def test_factors_are_put_into_words(factors, meaning):
     [
         ({"update 1": RIGHT, "update 2": SCALED}, "wrong-update", "error", "4 times too small"),
         ({"update 1": RIGHT, "update 3": SCALED | {"batches": 2}}, "short-window", "note", "short last step"),
+        ({"update 1": DROPPED}, "wrong-update", "error", "micro-batch 2 of 4 is lost"),
         ({"update 1": SCALED | {"norm_ratio": 0}}, "wrong-update", "error", "do not change"),
         ({"update 1": {"batches": 4, "finite": False}}, "wrong-update", "error", "NaN"),
         ({"update 1": SCALED | {"micro_batch_mean_error": 0}}, "uneven-weighting", "warning", "same weight"),
