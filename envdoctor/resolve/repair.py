@@ -177,7 +177,7 @@ class Fixer:
         urgent = self._select_findings(("error", "warning") if strict else ("error",), self._movable.keys())
         if not (urgent or self._select_findings(("warning",), self._movable.keys() - stated)):
             return Repair()
-        required = list(dict.fromkeys([*self._list_required(), *self._list_left_over(urgent)]))
+        required = list(dict.fromkeys([*self._list_required(), *self._list_brought(urgent)]))
         roots = dict.fromkeys(self._movable, ANY_CHOICE) | dict.fromkeys(required, ~ABSENT)
         problem = self._build_problem(self._assume_complete(), roots, reach=True)
         faults = [*problem.select_faults("error", "warning"), *problem.usage]
@@ -247,13 +247,15 @@ class Fixer:
         ]
         return [name for name in self._movable if name in requested or name in stated] + missing
 
-    def _list_left_over(self, findings: Sequence[Finding]) -> list[str]:
-        """The blamed packages that only an earlier step needed. No installer removes them, so they need a pin."""
-        if not self._facts.installs[1:]:
+    def _list_brought(self, findings: Sequence[Finding]) -> list[str]:
+        """The packages that stay whatever moves, because one outside the matrix or an earlier step brings them."""
+        if not self._facts.installs:
             return []
-        needed = {need.name for one in self._facts.packages.values() for need in one.needs or ()}
+        needed = {need.name for one in self._movable.values() for need in one.needs or ()}
+        brought = [name for name in self._movable if name not in needed and not is_cuda_library(name)]
+        # What an earlier step left behind need not fit the later ones, so it counts only if it has a fault.
         blamed = {name for finding in findings for name in finding.subjects}
-        return [name for name in self._movable if name in blamed - needed and not is_cuda_library(name)]
+        return [name for name in brought if name in blamed or not self._facts.installs[1:]]
 
     def _build_preferences(
         self, problem: RepairProblem, required: list[str], known: Collection[Reason], strict: bool
