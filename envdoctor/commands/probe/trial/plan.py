@@ -145,7 +145,8 @@ def _keep_variables(job: Job) -> dict[str, Value]:
 
 def _keep_arguments(job: Job, uses_lora: bool, on_gpu: bool, gaps: list[Unchecked]) -> dict[str, Value]:
     """The options of LoraConfig in the job's code, and one kind of parallelism from accelerate's config."""
-    common, kept = load_tables()["common"], {}
+    common = load_tables()["common"]
+    kept: dict[str, Value] = {}
     for name, value in _list_leaves(job, ARGUMENT).items():
         is_split = ARGUMENT(name) in common["splits"] and value != 1
         if is_split or (uses_lora and matches(common["lora"]["options"], name)):

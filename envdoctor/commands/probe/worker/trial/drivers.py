@@ -153,7 +153,7 @@ def _run_module(reporter: Reporter, spec: dict[str, Any]) -> None:
     runpy.run_module(spec["module"], run_name="__main__")
 
 
-def _set_token_ids(template: type, spec: dict[str, Any]) -> None:
+def _set_token_ids(template: Any, spec: dict[str, Any]) -> None:
     """These classes hold the numbers that the tokens have in the real vocabulary."""
     for name in {"image_token_id", "video_token_id"} & {*vars(template)}:
         setattr(template, name, _load_tokenizer(spec).convert_tokens_to_ids(spec["shrink"]["tokens"][name]))

@@ -64,7 +64,7 @@ class Reference:
     def compare_update(self, step: int) -> dict[str, Any]:
         run, names = self.run, self.run.list_trained()
         batches, actual = run.read_batches(step), run.read_change(step) / run.logs[0]["step_size"]
-        result = {
+        result: dict[str, Any] = {
             "batches": len(batches) // len({rank for rank, _ in batches} or {0}),
             "finite": bool(actual.isfinite().all()),
         }
