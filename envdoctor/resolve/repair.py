@@ -180,6 +180,9 @@ class Fixer:
         required = list(dict.fromkeys([*self._list_required(), *self._list_brought(urgent)]))
         roots = dict.fromkeys(self._movable, ANY_CHOICE) | dict.fromkeys(required, ~ABSENT)
         problem = self._build_problem(self._assume_complete(), roots, reach=True)
+        if self._facts.installs[1:] and all(each.rule != "unsatisfiable" for each in self._findings):
+            unmet = (each for each in urgent if each.rule in _UNMET_RANGES)
+            problem.tolerate_conflicts({name for each in unmet for name in each.subjects})
         faults = [*problem.select_faults("error", "warning"), *problem.usage]
         before = list_broken(faults, problem.present)
         # An error that the stack has now may be impossible to fix. A new error is never allowed.

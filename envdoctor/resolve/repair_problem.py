@@ -15,7 +15,7 @@ from envdoctor.model.script_keys import ScriptKey
 from envdoctor.resolve.candidates import CandidateSet, collect_extras, find_catalogs
 from envdoctor.resolve.incompatibilities import admit_undeclared, compile_rules
 from envdoctor.resolve.preferences import Preferences, Solution, find_smallest_repair
-from envdoctor.resolve.problem import CODE, Incompatibility, Terms, list_broken
+from envdoctor.resolve.problem import CODE, REQUIRES, Incompatibility, Terms, list_broken
 from envdoctor.resolve.usage import FEATURE, compile_features, compile_usage
 
 _NO_SETTINGS = Install()
@@ -87,6 +87,27 @@ class RepairProblem:
         usage = [one for one in compile_usage(candidates, target) if one.reason.rule not in ignored]
         self.usage = [one for one in usage if one.reason.severity == "error"]
         self.faults += [one for one in usage if one.reason.severity != "error"]
+
+    def tolerate_conflicts(self, blamed: Collection[str]) -> None:
+        """Makes a warning of each declared range that the present stack breaks, unless it is about these packages.
+
+        A later install step may replace what an earlier one needed, and the installer goes on.
+        """
+        hard = []
+        for one in self.hard:
+            terms, reason = one
+            if (
+                reason.rule == REQUIRES
+                and reason.subjects[1] not in blamed
+                and one.is_broken_by(self.present)
+            ):
+                if (owner := reason.subjects[0]) in terms:
+                    warning = reason._replace(rule="declared-conflict", severity="warning")
+                    self.faults.append(Incompatibility(terms, warning))
+                    terms = {**terms, owner: terms[owner] & ~self.present[owner]}
+            if all(terms.values()):
+                hard.append(Incompatibility(terms, reason))
+        self.hard = hard
 
     def select_faults(self, *severities: Severity) -> list[Incompatibility]:
         """The faults of these severities, apart from those that the user ignores."""

@@ -6,11 +6,13 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 
 from envdoctor.knowledge.masks import ABSENT, NO_RELEASES, Releases, choices_of, release_at, union
+from envdoctor.knowledge.versions import series
 from envdoctor.model.code import Code, CodeUse, Symbol
 from envdoctor.model.facts import Facts, Job, Location, Severity
 from envdoctor.model.script_keys import ScriptKey
 from envdoctor.resolve.candidates import CandidateSet
 from envdoctor.resolve.problem import CODE, Incompatibility, Reason, Terms, list_broken
+from envdoctor.rules.builds import read_wheel_torch
 
 FEATURE = "lost-feature"  # the rule of a Reason, which no finding of `check` has
 
@@ -43,6 +45,17 @@ def compile_usage(candidates: CandidateSet, target: Facts) -> Iterator[Incompati
         yield from _compile_uses(candidates, uses, Reason(CODE, severity=severity)) if uses else ()
     for job in target.jobs:
         yield from _compile_options(candidates, job)
+    yield from _compile_wheels(candidates)
+
+
+def _compile_wheels(candidates: CandidateSet) -> Iterator[Incompatibility]:
+    """A wheel that the user chose by its address loads only with the torch that its name gives."""
+    for name, package in candidates.fixed.items() if "torch" in candidates.domains else ():
+        if "+" in (package.version or "") and (torch := read_wheel_torch(package)):
+            fitting = candidates.catalogs["torch"].matching("=={}.{}.*".format(*series(torch)))
+            text = f"the {name} wheel needs torch {torch}"
+            reason = Reason("built-for-other-torch", text, subjects=(name, "torch"))
+            yield Incompatibility({"torch": ~choices_of(fitting) & ~ABSENT}, reason)
 
 
 def _weigh(use: CodeUse) -> Severity | None:

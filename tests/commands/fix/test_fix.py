@@ -212,3 +212,14 @@ def test_a_helper_package_gets_the_range_that_has_the_imported_name(envdoctor, l
     write({"requirements.txt": f"{line}\n{LINES}\n", "train.py": "from openai.error import Timeout\n"})
     assert envdoctor("check", ".", *TARGET, "--fix").status == 0
     assert Path("requirements.txt").read_text().split()[0] == fixed
+
+
+def test_a_new_pin_in_setup_py_goes_to_the_list_that_is_installed(envdoctor):
+    table = (
+        """_deps = ["trl==0.15.1", "vllm==0.7.3"]\ndeps = {each.split("==")[0]: each for each in _deps}\n"""
+    )
+    write({"setup.py": table + 'setup(install_requires=[\n    deps["trl"],  # ours\n    deps["vllm"],\n])\n'})
+    assert envdoctor("check", "setup.py", *TARGET, "--fix").status == 0
+    text = Path("setup.py").read_text()
+    assert text.startswith(table.replace("0.7.3", "0.7.2"))
+    assert '\n    "transformers==4.' in text

@@ -43,3 +43,19 @@ def test_a_package_that_one_outside_the_matrix_brings_gets_a_pin(envdoctor):
     assert (
         Path("requirements.txt").read_text().startswith("torch==2.4.0\nautoawq==0.2.7.post1\ntransformers==")
     )
+
+
+def test_torch_stays_with_a_wheel_that_was_built_for_it(envdoctor):
+    wheel = "flash_attn-2.7.4.post1+cu12torch2.5cxx11abiFALSE-cp311-cp311-linux_x86_64.whl"
+    Path("setup.sh").write_text(f"pip install torch==2.5.1 transformers==5.27.1 {wheel}\n")
+    assert envdoctor("check", "setup.sh", "--python-version=3.11", "--fix").status == 0
+    assert "torch==2.5.1 " in Path("setup.sh").read_text()
+
+
+def test_ranges_that_a_later_step_breaks_do_not_move_a_pin(envdoctor):
+    """sglang and vllm disagree about their helpers, but the only error is a torchao that is too new."""
+    steps = 'pip install "sglang[all]==0.4.6.post1"\npip install vllm==0.8.5.post1 torch==2.6.0\n'
+    Path("setup.sh").write_text(steps)
+    assert envdoctor("check", "setup.sh", "--python-version=3.10", "--fix").status == 0
+    words = Path("setup.sh").read_text().split()
+    assert set(steps.split()) < set(words) and "torchao==0.16.0" in words
