@@ -16,6 +16,7 @@ from envdoctor.inputs.requirements import (
     parse_requirement,
 )
 from envdoctor.inputs.yaml_tree import read_yaml
+from envdoctor.knowledge.loader import load_matrix
 from envdoctor.model.facts import Fact, Facts, Install, Location, Requirement
 from envdoctor.model.keys import Key
 
@@ -30,10 +31,11 @@ class CondaRequest(NamedTuple):
 
 
 def parse_conda_specs(specifications: Iterable[tuple[str, Location]]) -> CondaRequest:
-    """Only Python and the core packages are taken, as conda's other names need not match pip's."""
+    """Only Python, the core packages and a few pins are taken, as conda's other names need not match pip's."""
     requirements: list[Requirement] = []
     python, build = None, ""
     others: set[str] = set()
+    policy = load_matrix().policy["conda"]
     for text, origin in specifications:
         others.add(_guess_pip_name(text))
         if not (parts := re.fullmatch(_SPECIFICATION, text.strip())):
@@ -44,13 +46,15 @@ def parse_conda_specs(specifications: Iterable[tuple[str, Location]]) -> CondaRe
         build = _find_torch_build(parts[1], version, parts[3] or "") or build
         if name == "python" and (minor := re.match(r"=*(3\.\d\d?(\.\d\d?)?)(?!\d)", version)):
             python = Fact(minor[1], origin._replace(text=f"python {minor[1]}"))
-        elif name in CORE_PACKAGES - {"nccl"}:
+        elif name in CORE_PACKAGES - {"nccl"} or (version and name in policy["same_name"]):
             try:
                 requirements.append(parse_requirement(name + _convert_version(version), origin))
             except InputError:  # conda has forms that pip lacks, such as 2.4|2.5
                 requirements += make_unreadable_install(text, origin).requirements
-    install = Install(tuple(requirements), installer="conda", torch_backend=build)
-    return CondaRequest(install, python, frozenset(others - CORE_PACKAGES - {"python", ""}))
+    limits = [Requirement("torch", policy["on_pytorch_channel"])] if "pytorch-cuda" in others else []
+    install = Install(tuple(requirements), constraints=tuple(limits), installer="conda", torch_backend=build)
+    others -= {*CORE_PACKAGES, *(each.name for each in requirements), "python", ""}
+    return CondaRequest(install, python, frozenset(others))
 
 
 def _guess_pip_name(specification: str) -> str:

@@ -18,12 +18,16 @@ _IN_COMMAND = rf"(?:create [^\n]*python==?|--python[ =](?:python)?|uv python pin
 # "3.9+", "3.10 or later" and "3.10-3.12" leave the choice open.
 _MORE_VERSIONS = r"[\d+]|\.\d|[*` ]*(?:[-\u2013~/+]|, *3|(?:or|and|to) +(?:3|[a-z]+(?:er|ve)\b|up))"
 _IN_PROSE = rf"[Pp]ython(?: version)?[ *`:=]*{_VERSION}(?!{_MORE_VERSIONS})"
+# Older limits rule out no usual version. A badge spells + as %2B.
+_AT_LEAST = (
+    r"(?i)python(?: version)?[ *`:|-]*(?=(?:>=|\u2265) *3|3\.\d+(?:\.\d+)?(?:\+|%2B| or (?!3)))\W*(3\.1[1-9])"
+)
 _READMES = ("README.md", "Readme.md", "readme.md")
 _SOURCES = (
     (".python-version", _PINNED),
     *((name, _IN_COMMAND) for name in (*_READMES, "README.rst")),
     ("environment.yml", _IN_COMMAND),
-    *((name, _IN_PROSE) for name in _READMES),
+    *((name, pattern) for pattern in (_IN_PROSE, _AT_LEAST) for name in _READMES),
 )
 
 
@@ -34,13 +38,14 @@ def find_python_version(path: str) -> str | None:
 
 
 def find_stated_python(folder: str, sources: tuple[tuple[str, str], ...] = _SOURCES) -> Fact | None:
-    """What the nearest file says that names a version. If it names several, the choice stays open."""
+    """The version, or the limit such as ">=3.11", in the nearest file that has one. Several leave the choice open."""
     for each in _list_own_folders(folder):
         for name, pattern in sources:
             text = reread_text(path := os.path.join(each, name))
             if found := text and list(re.finditer(pattern, text)):
                 version, line = found[0][1], text.count("\n", 0, found[0].start()) + 1
                 is_single = all(match[1] == version for match in found)
+                version = f">={version}" if pattern is _AT_LEAST else version
                 return Fact(version, Location(path, line, f"python {version}")) if is_single else None
     return None
 
@@ -67,7 +72,13 @@ def _list_wheel_pythons(stack: Facts) -> Iterator[tuple[str, Fact]]:
 def add_stated_python(stack: Facts, find: Callable[[], Fact | None]) -> Facts:
     if not stack.installs or Key.PYTHON in stack.values or not (fact := find()):
         return stack
-    return _set_python(stack, fact) if is_python_allowed(stack, str(fact.value)) else stack
+    if not str(fact.value).startswith(">="):
+        return _set_python(stack, fact) if is_python_allowed(stack, str(fact.value)) else stack
+    if not is_python_allowed(stack, str(fact.value)[2:]):
+        return stack
+    *earlier, last = stack.installs
+    allowed = ",".join(filter(None, (last.requires_python, str(fact.value))))
+    return stack._replace(installs=(*earlier, last._replace(requires_python=allowed)))
 
 
 def is_python_allowed(stack: Facts, minor: str) -> bool:

@@ -222,8 +222,7 @@ def _pair_with_scripts(
 
 def _list_other_uses(base: Stack, launched: list[Stack], document: Document, is_named: bool) -> list[Stack]:
     """A serving script in a repository does not show that nobody trains on the same pins."""
-    trains = any(each.facts.installs == base.facts.installs and _is_training(each) for each in launched)
-    others = [] if launched and (is_named or trains) else [base]
+    others = [] if launched and (is_named or any(map(_is_training, launched))) else [base]
     if base.facts.jobs and document.kind != "script" and not any(map(_is_training, launched + others)):
         others.append(Stack(base.path, base.facts._replace(jobs=())))
     return others

@@ -61,6 +61,8 @@ class Argument(NamedTuple):
     name: str  # "" if it is positional, "*" for unpacked arguments that cannot be read
     line: int
     value: Value | None = None  # a literal, or a variable that is assigned one literal
+    maker: str = ""  # the function or class of a package that made the value
+    is_optional: bool = False  # an unpacked dictionary has it only under a condition
 
 
 class CallShape(NamedTuple):

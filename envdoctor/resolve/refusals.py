@@ -41,6 +41,8 @@ def find_refusal(one: Requirement, install: Install, platform: Platform, matrix:
     if source.may_hold_more or not source.is_known:
         return None
     local = versions.local(pin)
+    if local and install.no_deps and one in install.overrides:
+        return None  # A lock holds the address of each file.
     if local and local == install.torch_backend and not install.installer:
         return None  # a base image holds it
     if local and is_index_build(local) and one.name != "vllm":

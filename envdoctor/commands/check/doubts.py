@@ -51,9 +51,8 @@ def lower_aside(
         for each in reversed(new)
         if each.severity == "error"
     }
-    # The versions that the README's own errors call for may suit these jobs too.
-    moved = {name for each in documented if each.severity == "error" and each.pins for name in each.subjects}
-    shown = [each for each in firsts.values() if moved.isdisjoint(each.subjects)]
+    # The README's own errors come first, and the versions that they call for may suit these jobs too.
+    shown = [] if any(each.severity == "error" for each in documented) else list(firsts.values())
     return [
         _add_condition(each, condition)._replace(severity="warning" if each in shown else "note")
         for each in new

@@ -176,6 +176,12 @@ class CodeAssigner:
         )
         gaps = tuple(Unchecked(f"the Python in {error.path}", error.cause) for error in errors if error)
         facts = add_import_facts(facts, code)
+        for path, file in code.files.items() if gaps else ():
+            if file.reach == "entry" and path.endswith(".py") and self._repository.open(path).error:
+                from envdoctor.inputs.code.syntax_errors import check_syntax
+
+                found = check_syntax(self._repository.open(path))
+                facts = facts._replace(observations=(*facts.observations, *found))
         return complete_jobs(
             facts._replace(code=code if code.files else None, unchecked=facts.unchecked + gaps)
         )

@@ -14,6 +14,7 @@ from envdoctor.model.code import CERTAINTIES, Certainty
 
 MAX_CALLS = 8
 _ALWAYS_CALLED = MAIN_METHODS | {"__call__", "__post_init__", "forward"}
+_GIVES_UP = re.compile(r"\n[ \t]*(raise\b.*(\n.*){0,6}|(\w+\.)?exit\(.*|return [1-9])\Z")
 _HEADER = re.compile(
     r"\n([ \t]*)(?:async )?(def|class|if|elif|else|try|except|case|for|while|with)\b *(\w*)(.*)"
 )
@@ -36,18 +37,30 @@ def read_enclosing(text: str, offset: int) -> tuple[Certainty, tuple[str, ...]]:
     owners: list[tuple[str, str]] = []
     seeks_if = False
     headers = _list_headers(text) if depth else []
-    for _, indent, keyword, name, code in reversed(headers[: bisect.bisect(headers, (start - 1,))]):
+    for at, indent, keyword, name, code in reversed(headers[: bisect.bisect(headers, (start - 1,))]):
         if indent >= depth + seeks_if:
             continue
         depth, seeks_if = indent, keyword in ("elif", "else")
         if keyword in ("def", "class"):
             owners.insert(0, (keyword, name))
+        elif keyword == "try" and not _may_recover(text, at, indent):
+            pass
         elif name != "__name__" and keyword not in ("for", "while", "with"):
             is_guard = keyword in ("try", "except") or VERSION_TEST.search(code)
             certainty = least_certain(certainty, "guarded" if is_guard else "conditional")
         if not (depth or seeks_if):
             break
     return certainty, tuple(name for _, name in owners[: 2 if owners and owners[0][0] == "class" else 1])
+
+
+def _may_recover(text: str, offset: int, indent: int) -> bool:
+    """Whether the `try` that starts here has a handler that neither raises nor ends the process with an error."""
+    body = rf"(?:[ \t]*(?:#.*)?\n|[ \t]{{{indent + 1}}}.*\n)*"
+    found = re.compile(rf"\n?.*\n{body}((?:[ \t]{{{indent}}}except\b.*\n{body})*)").match(
+        f"{text}\n", max(offset, 0)
+    )
+    handlers = re.split(rf"(?m)^[ \t]{{{indent}}}except\b", found[1])[1:] if found else [""]
+    return not all(_GIVES_UP.search(each.rstrip()) or "KeyboardInterrupt:" in each for each in handlers)
 
 
 class CallFinder:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
@@ -11,12 +12,14 @@ from ahocorasick_rs import AhoCorasick
 
 from envdoctor.analysis.api.compatibility import ApiChecker
 from envdoctor.inputs.code.callers import CallFinder, read_enclosing
-from envdoctor.inputs.code.files import PythonFile, Repository
+from envdoctor.inputs.code.files import ImportLine, PythonFile, Repository
 from envdoctor.inputs.code.guards import least_certain
 from envdoctor.inputs.code.options import list_option_uses
 from envdoctor.inputs.code.scanner import Scanner
+from envdoctor.inputs.code.trainers import list_unavoidable
 from envdoctor.inputs.code.values import OwnParser
 from envdoctor.knowledge.api_index import list_indexed_packages, list_rewritten_packages
+from envdoctor.knowledge.frameworks import load_packages
 from envdoctor.knowledge.imports import list_providers
 from envdoctor.knowledge.loader import load_matrix
 from envdoctor.model.code import (
@@ -52,6 +55,7 @@ class CodeCollector:
         )
         self._collect_files = functools.cache(self._read_files)
         self._describe = functools.cache(self._describe_file)
+        self._list_unavoidable = functools.cache(self._find_unavoidable)
         self._list_file_uses = functools.cache(self._place_uses)
         self.list_reached = functools.cache(lambda entry: self._follow_imports([entry], "guarded"))
 
@@ -86,7 +90,7 @@ class CodeCollector:
         for line in file.imports:
             root = line.module.partition(".")[0]
             is_package = root in self._list_packages(file) or root == "distutils"  # setuptools supplies it
-            if is_package and not (line.is_nested or line.is_relative):
+            if is_package and not line.is_relative and (not line.is_nested or self._is_deferred(file, line)):
                 before = file.text[: line.offset]
                 if not (before.count('"""') % 2 or before.count("'''") % 2):
                     names = (root, line.module, f"{line.module}.{line.name}".rstrip("."))
@@ -94,6 +98,16 @@ class CodeCollector:
                     for name in names[: 2 if is_indexed else None]:
                         found.setdefault(name, Location(file.path, before.count("\n") + 1, f"import {name}"))
         return found
+
+    def _is_deferred(self, file: PythonFile, line: ImportLine) -> bool:
+        """A training script often imports a heavy package inside a function that it always runs."""
+        if not (
+            line.module.partition(".")[0].replace("_", "-") in load_packages() and file.is_training_script
+        ):
+            return False
+        before = file.text[max(file.text.rfind("def ", 0, line.offset), 0) : line.offset]
+        certainty = CallFinder(lambda _: False, lambda _: ()).judge_line(file, line.offset)
+        return certainty == "always" and not re.search(r"\b(return|exit)\b", before)
 
     def _follow_imports(self, entries: Iterable[PythonFile], limit: Certainty) -> dict[PythonFile, None]:
         reached = dict.fromkeys(entries)
@@ -118,24 +132,49 @@ class CodeCollector:
     def _read_files(self, entries: Sequence[PythonFile], others: Sequence[PythonFile]) -> Code:
         reach: dict[PythonFile, Reach] = dict.fromkeys(others, "unreached")
         reach |= dict.fromkeys(self._follow_imports(entries, "guarded"), "optional")
-        reach |= dict.fromkeys(imported := self._follow_imports(entries, "always"), "imported")
+        trainers = [entry for entry in entries if entry.is_training_script] or entries
+        needed = [file for entry in trainers for file in self._list_needed(entry)]
+        reach |= dict.fromkeys(imported := self._follow_imports([*entries, *needed], "always"), "imported")
         reach |= dict.fromkeys(entries, "entry")
-        files = {file.path: self._describe(file, how) for file, how in reach.items()}
+        files = {file.path: self._describe(file, how, file in trainers) for file, how in reach.items()}
         patches = [
             each._replace(reach=how)
             for file, how in reach.items()
             for each in self._scanner.scan(file).patches
         ]
-        uses = _mark_patched(list(self._list_uses(reach, imported)), patches, files)
-        return Code(files, tuple(uses), tuple(patches))
+        sure = {use[:4] for entry in trainers for use in self._list_unavoidable(entry)}
+        paths = {key[2].path for key in sure}
+        uses = [
+            use._replace(certainty="always", reach="entry" if use.reach == "entry" else "imported")
+            if use.location.path in paths and use[:4] in sure
+            else use
+            for use in self._list_uses(reach, imported)
+        ]
+        return Code(files, tuple(_mark_patched(uses, patches, files)), tuple(patches))
 
-    def _describe_file(self, file: PythonFile, reach: Reach) -> CodeFile:
+    def _find_unavoidable(self, entry: PythonFile) -> list[CodeUse]:
+        """None count if it can also train with a loop of its own, or with a class that it picks at run time."""
+        scans = {file: self._scanner.scan(file) for file in self.list_reached(entry)}
+        if any(
+            ".backward(" in file.text or scan.dynamic & {"transformers", "trl"}
+            for file, scan in scans.items()
+        ):
+            return []
+        return list(list_unavoidable([use for scan in scans.values() for use, _ in scan.uses]))
+
+    def _list_needed(self, entry: PythonFile) -> list[PythonFile]:
+        """The file that builds its trainer, if there is only one."""
+        paths = {use.location.path for use in self._list_unavoidable(entry)}
+        return [] if len(paths) != 1 else [self._repository.open(paths.pop())]
+
+    def _describe_file(self, file: PythonFile, reach: Reach, trains: bool) -> CodeFile:
         reaches = (
             frozenset(each.path for each in self.list_reached(file)) if reach == "entry" else frozenset()
         )
         words = self._list_words(file) if reach != "unreached" else frozenset()
         required: dict[str, Location] = {}
-        for each in reversed(self._follow_imports([file], "always")) if reach == "entry" else ():
+        started = [file, *(self._list_needed(file) if trains else ())] if reach == "entry" else []
+        for each in reversed(self._follow_imports(started, "always")):
             required |= self._list_required(each)
         dynamic = self._scanner.scan(file).dynamic
         return CodeFile(reach, self._list_packages(file), dynamic, words, reaches, tuple(required.items()))

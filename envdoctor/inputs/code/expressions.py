@@ -15,6 +15,7 @@ from envdoctor.analysis.api.syntax import (
     trace_kwargs,
     words,
 )
+from envdoctor.inputs.code.builders import list_returned_keys
 from envdoctor.inputs.code.files import PythonFile
 from envdoctor.inputs.code.guards import CONDITIONAL, TOP, Branch, Guard
 from envdoctor.inputs.code.values import (
@@ -58,6 +59,7 @@ class ExpressionReader(StatementContext):
         self.parsers: list[OwnParser] = []
         self.dynamic: set[str] = set()
         self.names: dict[str, Meanings] = {}
+        self.builders: dict[str, Function] = {}  # the functions whose result some call unpacks
         self.owner: tuple[str, ...] = ()
         self.cls: OwnClass | None = None
         self.function: Function | None = None
@@ -202,11 +204,8 @@ class ExpressionReader(StatementContext):
         """A name of None unpacks its value."""
         for name, place, node in zip(names, places, values, strict=True):
             if name is not None:
-                value = get_literal(self.read(node, branch))
-                yield (
-                    Argument(name if isinstance(name, str) else "*", getattr(place, "lineno", 0), value),
-                    TOP,
-                )
+                keyword = name if isinstance(name, str) else "*"
+                yield _make_argument(keyword, getattr(place, "lineno", 0), self.read(node, branch)), TOP
                 continue
             meanings = self.names.get(node.id, ()) if isinstance(node, ast.Name) else self.read(node, branch)
             known = [(value, at) for value, at in meanings if isinstance(value, Keywords)]
@@ -219,7 +218,7 @@ class ExpressionReader(StatementContext):
     ) -> tuple[list[Meanings], list[tuple[Argument, Branch]]]:
         positional = [self.read(node, branch) for node in call.args]
         arguments = [
-            (Argument("*" if isinstance(node, ast.Starred) else "", node.lineno, get_literal(meanings)), TOP)
+            (_make_argument("*" if isinstance(node, ast.Starred) else "", node.lineno, meanings), TOP)
             for node, meanings in zip(call.args, positional, strict=True)
         ]
         names, values = [each.arg for each in call.keywords], [each.value for each in call.keywords]
@@ -229,6 +228,9 @@ class ExpressionReader(StatementContext):
         name = last_name(call.func)
         if name not in self.names and (special := self._read_builtin(call, name, branch)) is not None:
             return special
+        if name in self.builders and (keys := list_returned_keys(self.builders[name])):
+            self.read_arguments(call, branch)
+            return [(Keywords([(each, TOP) for each in keys]), TOP)]
         callees, receivers = self._read_callee(call, branch)
         if not (
             callees or receivers
@@ -338,7 +340,7 @@ class ExpressionReader(StatementContext):
         if (template := list_version_checks().get(target.last)) and arguments and arguments[0][0].value:
             self.check_version(template.format(arguments[0][0].value), line, branch)
         given = tuple(
-            each if at.guard == Guard() else each._replace(value=None)
+            each if at.guard == Guard() else each._replace(value=None, is_optional=not at.leads_to(branch))
             for each, at in arguments
             if at.guard.conditions
         )
@@ -371,6 +373,12 @@ class ExpressionReader(StatementContext):
             elif each.fields:  # The base may turn these into arguments, as msgspec does.
                 arguments = _remove_keywords(arguments, each.fields.__contains__)
         self._record_call(base, line, arguments, branch)
+
+
+def _make_argument(name: str, line: int, meanings: Meanings) -> Argument:
+    only = get_only(meanings)
+    maker = only.cls.last if isinstance(only, Instance) and isinstance(only.cls, Symbol) else ""
+    return Argument(name, line, get_literal(meanings), maker)
 
 
 def _is_unpacked_name(keyword: ast.keyword) -> bool:

@@ -26,8 +26,12 @@ class Branch:
     """A place in the code, as the list of guards that lead to it."""
 
     def __init__(
-        self, find_guard: Callable[[], Guard] = Guard, caught: tuple[ast.expr | None, ...] = ()
+        self,
+        find_guard: Callable[[], Guard] = Guard,
+        caught: tuple[ast.expr | None, ...] = (),
+        outer: Branch | None = None,
     ) -> None:
+        self._outer = outer  # the branch that it was made from
         self._find_guard = find_guard
         self.caught = caught  # the exception classes of the handlers around it
 
@@ -37,14 +41,25 @@ class Branch:
 
     def narrow(self, find_guard: Callable[[], Guard]) -> Branch:
         return Branch(
-            lambda: combine(self.guard, find_guard()) if self.guard.conditions else self.guard, self.caught
+            lambda: combine(self.guard, find_guard()) if self.guard.conditions else self.guard,
+            self.caught,
+            self,
         )
 
     def within(self, other: Branch) -> Branch:
-        return self if other is self or other is TOP else self.narrow(lambda: other.guard)
+        if other is TOP or other.leads_to(self):
+            return self
+        return other if self is TOP and not other.caught else self.narrow(lambda: other.guard)
 
     def catching(self, caught: tuple[ast.expr | None, ...]) -> Branch:
-        return Branch(lambda: self.guard, caught)
+        return Branch(lambda: self.guard, caught, self)
+
+    def leads_to(self, other: Branch) -> bool:
+        """Whether the code gets to the other place only through this one."""
+        place: Branch | None = other
+        while place and place is not self:
+            place = place._outer
+        return place is self
 
 
 TOP = Branch()

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from envdoctor.analysis.api.compatibility import ApiChecker, Question
 from envdoctor.analysis.api.outline import Function, drop_functions, parse
 from envdoctor.errors import InputError
+from envdoctor.inputs.code.builders import find_builders
 from envdoctor.inputs.code.expressions import FoundUse
 from envdoctor.inputs.code.files import ImportLine, PythonFile, Repository
 from envdoctor.inputs.code.statements import FileReader, Truths
@@ -185,11 +186,16 @@ def _keep_functions_with(text: str, words: set[str]) -> str:
     """Keeps the line numbers. A variable that is assigned the result of such a name's call counts as one."""
     made = _list_assigned_calls(text)
     searched = [*words, *{f"{variable}." for variable, maker in made if maker in words}]
+    searched += [f"def {name}(" for name in find_builders(text)]
     searched += ["super("] if any(f"class {word}(" in text for word in words) else []
 
     def is_needed(_: str, function: str) -> bool:
         """A name in the first lines only is an annotation, which cannot fail where its import did not."""
         body = function[max(function.find(":\n"), 0) :]
-        return any(word in body or f"{word}." in function for word in searched if word in function)
+        return any(
+            word in body or f"{word}." in function or word[:4] == "def "
+            for word in searched
+            if word in function
+        )
 
     return drop_functions(text, is_needed, lambda function: "\n" * (function.count("\n") - 1))

@@ -20,6 +20,7 @@ from envdoctor.analysis.api.syntax import (
     words,
 )
 from envdoctor.analysis.api.version_sets import ALWAYS, VersionSet, intersect
+from envdoctor.inputs.code.builders import find_builders
 from envdoctor.inputs.code.expressions import MAX_MEANINGS, ExpressionReader, get_literal, get_only
 from envdoctor.inputs.code.files import PythonFile, Repository
 from envdoctor.inputs.code.guards import (
@@ -369,6 +370,8 @@ class FileReader(ExpressionReader):
             self.read_all([each for each in annotations if each], branch)
         owner = self.owner if self.function else (*self.owner, node.name)
         self.names[node.name] = ()
+        if node.name in find_builders(self.file.text):
+            self.builders[node.name] = node
 
         def read_body() -> None:
             names = parameters(node)

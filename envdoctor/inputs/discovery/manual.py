@@ -11,10 +11,12 @@ from envdoctor.inputs.documents import Document
 from envdoctor.inputs.installs.markdown import is_side_task, split_side_tasks
 from envdoctor.inputs.kinds import classify_name, is_code
 from envdoctor.inputs.text import reread_text
+from envdoctor.knowledge.frameworks import load_packages
 from envdoctor.model.facts import Fact, Job
 from envdoctor.model.keys import Key
 
 _MAX_LINKS_DEEP = 2
+_MAKES_TRAINING = r"(?m)(^[ $]*|`)make +[\w-]*(train|tune|sft|dpo|grpo|ppo)"
 _OTHER_PAGE = (
     r"(?i)readme[._-](?!md|rst)|[_-]readme|contribut|change|faq|troubleshoot|license|(agents|claude)\.md"
 )
@@ -95,11 +97,21 @@ class Manual:
             return True
         return lacks_training or (classify_name(page) == "guide" and not is_readme(page))
 
+    def _spell_out_commands(self, text: str) -> str:
+        """Writes a command that the project installs as the `python -m` that it stands for."""
+        project = reread_text(os.path.join(self._root, "pyproject.toml"))
+        for table in re.findall(r"(?s)\[(?:project|tool\.poetry)\.scripts\](.*?)(?:\n\[|\Z)", project):
+            for name, module in re.findall(r"""(?m)^"?([\w-]+)"? *= *["']([\w.]+):""", table):
+                if self._project not in load_packages():
+                    command = rf"(?m)^([ $]*)(?:(?:uv|poetry) run +)?{name}(?= +[a-z-]| *\\?$)"
+                    text = re.sub(command, rf"\1python -m {module}", text)
+        return text
+
     def _read_page(self, page: str) -> None:
         from envdoctor.inputs.installs.guide import read_launch_commands
 
         path, folder = os.path.normpath(os.path.join(self._root, page)), os.path.dirname(page)
-        whole = reread_text(path)
+        whole = self._spell_out_commands(reread_text(path))
         text, side = split_side_tasks(whole, page.endswith(".rst"))
         self.text += text
         self._linked += self._mentions.find_linked(text, folder)
@@ -110,7 +122,9 @@ class Manual:
         launch, used = read_launch_commands(whole, path)
         if launch.jobs or launch.code:
             self.commands[page] = Document(path, "script", launch=launch, uses=used)
-        self._add({page, *self._mentions.find_files(text, folder)})
+        makefile = os.path.join(folder, "Makefile")
+        is_made = makefile in self._files and re.search(_MAKES_TRAINING, text)
+        self._add({page, *self._mentions.find_files(text, folder), *([makefile] if is_made else ())})
 
     def _add(self, paths: Iterable[str]) -> None:
         """Also adds the files that the scripts among them name."""

@@ -91,6 +91,11 @@ class _Rater:
         self._shows_jobs = self._has_training or (self._has_install and has_jobs)
         guides = [each for name, each in documents.items() if each.kind == "guide" and name in manual.named]
         self._has_steps = any(each.stacks for each in guides if os.path.dirname(each.path) in (root, ""))
+        # Beside steps that install the repository's own files, a linked guide is another way to do so.
+        self._is_complete = any(
+            each.stacks and each.uses and is_readme(each.path) and os.path.dirname(each.path) in (root, "")
+            for each in guides
+        )
         self._used = {path for each in guides for path in each.uses}
         self._recipes = {path for each in manual.commands.values() for path in each.uses if not is_code(path)}
 
@@ -186,7 +191,9 @@ class _Rater:
             return name in manual.named and manual.trains_in(os.path.dirname(name))
         if os.sep in name and document.kind in _PACKAGE_FILES and self._has_own_readme(os.path.dirname(name)):
             return True
-        if self._is_apart(document):
+        if self._is_apart(document) or (
+            document.kind == "guide" and self._is_complete and not is_readme(name)
+        ):
             return False
         if document.kind == "dockerfile" and re.search(r"docker[ -](build|compose)", manual.text):
             return name in manual.named or (os.path.basename(name) == "Dockerfile" and self._serves(name))

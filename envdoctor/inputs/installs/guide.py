@@ -49,12 +49,21 @@ def read_guide(text: str, path: str, reader: RequirementsReader) -> ScriptFacts:
     for snippet, step in zip(snippets, tracker.steps, strict=True):
         if snippet.option in options:  # An image that is offered alone replaces the other steps.
             environments.setdefault(step.venv, []).append((snippet, step))
-    own = [name for name, placed in environments.items() if _installs_files(placed, path)]
+    titles = {at for at, line in enumerate(text.split("\n"), 1) if re.match(r"(?i)#.*\boptional\b", line)}
+    optional = [
+        name for name, placed in environments.items() if all(each.option in titles for each, _ in placed)
+    ]
+    own = [
+        name
+        for name, placed in environments.items()
+        if name not in optional and _installs_files(placed, path)
+    ]
     sides = {
         name
         for name, placed in environments.items()
         if is_side_task(name)
         or all(each.task == "side" for each, _ in placed)
+        or name in optional
         or (own and name not in own and not is_training(name) and all(not each.task for each, _ in placed))
     }
     sequences = [
@@ -180,6 +189,7 @@ class _GuideFiles(ScriptFiles):
 
     def __init__(self, path: str, text: str) -> None:
         super().__init__(path)
+        self._text = text
         *_, root = list_enclosing_folders(os.path.dirname(path))
         self._root, self._entry = root, ""  # `_entry` is the folder that a clone of it has just made
         texts = [
@@ -202,7 +212,9 @@ class _GuideFiles(ScriptFiles):
 
     def change_folder(self, path: str) -> None:
         first, _, rest = path.removeprefix("./").partition("/")
-        is_entry, self._entry = bool(first) and first == self._entry, ""
+        # A folder that nothing has made is the repository, under the name that its author gave it.
+        is_unknown = self.cwd == "." and re.fullmatch(r"\w[\w.-]*", first) and not self._is_made(first)
+        is_entry, self._entry = bool(first) and (first == self._entry or bool(is_unknown)), ""
         super().change_folder(rest or "." if is_entry else path)
 
     def resolve(self, path: str) -> str:
@@ -221,6 +233,14 @@ class _GuideFiles(ScriptFiles):
         is_folder = full == path.rstrip("/") and re.fullmatch(r"\w[\w-]*", full)
         inner = glob.glob(f"*/{full}/setup.py", root_dir=self._root or ".") if is_folder else []
         return posixpath.dirname(inner[0]) if len(inner) == 1 else full
+
+    def _is_made(self, folder: str) -> bool:
+        """Whether the repository or a clone has it, or the guide names it in another command that may make it."""
+        makes = rf"(?m)\b(mkdir|unzip|tar|wget|curl|submodule|download)\b.*{re.escape(folder)}"
+        is_known = self._exists(folder) or folder in self.clones or self.resolve(folder) != folder
+        return is_known or bool(
+            re.search(makes, self._text + reread_text(os.path.join(self._root, ".gitmodules")))
+        )
 
     def _is_any_folder(self, full: str, path: str) -> bool:
         return "." not in full.strip("./") and re.fullmatch(_ANY_FOLDER, path) is not None

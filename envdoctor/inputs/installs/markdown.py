@@ -21,10 +21,11 @@ _COMMAND = re.compile(
     r"|(?:(?:bash|sh|source) +)?\S*(?:install|setup|env)[^/\s]*\.sh)(?!\S)|[A-Z_]+=\S*$"
 )
 _LAUNCH = re.compile(
-    r"(?:\w+=\S* +(?:\\\n\s*)?|nohup +|uv run +)*"
+    r"(?:\w+=\S* +(?:\\\n\s*)?|nohup +|(?:uv|poetry) run +)*"
     r"(?:python[\d.]*|torchrun|accelerate launch|deepspeed|swift|llamafactory-cli|trl|cd|export)(?!\S)"
     r"|uv run +\S+\.py|\w+=\S*$"
 )
+_BARE_COMMAND = re.compile(r"(pip3? install -|conda create -|python3? (-m |\S+\.py\b))[^`]*$")  # in no block
 _CREATE = re.compile(r"(conda|mamba|micromamba) create ")
 _PROMPT = r"^\s*(?:>\s*)*(?:\([\w.-]+\) *)?(?:[$!%] *)?"
 _FENCE = re.compile(r"[\s>*-]*(```|~~~)[^`]*$")
@@ -37,7 +38,10 @@ _OPTIONAL = (
     r"|you (can|may|could) also|^\W*to use the latest|可选|或者|如果"
 )
 _OPTIONAL_REMARK = r"(?i)\W*(optional|alternativ|(option|method) *\d|or\b(?! you)|if you|可选|或者|如果)"
-_OPTIONAL_TITLE = r"(?i)\b(using|via|with|from) +(uv|pip|pypi|conda|poetry|source)|docker|upgrad|源码"
+_OPTIONAL_TITLE = (
+    r"(?i)\b(using|via|with|from) +(uv|pip|pypi|conda|poetry|source)|docker|upgrad"
+    r"|\bmanual(ly)? (install|set)|源码"
+)
 _TRAINING = r"(?i)train|fine-?_?tun|(?<![a-z])(sft|dpo|ppo|grpo|rl|rlhf)(?![a-z])|微调|训练"
 _SIDE_TASK = (
     r"(?i)(?<![a-z])(eval|infer|demo|deploy|benchmark|faq|troubleshoot|contribut|gradio|web_?ui|retriever"
@@ -105,7 +109,13 @@ def find_launches(text: str, is_rst: bool) -> list[Snippet]:
         inside = [each for each in found if each.section == made.section and each.line > made.line]
         if not any(re.search(_TRAINING, each.text) for each in inside):
             found = [each for each in found if each not in inside]
-    return found
+    return [each for each in found if not _starts_side_task(each.text)]
+
+
+def _starts_side_task(command: str) -> bool:
+    program = re.search(r"(\S+\.py)\b|-m +(\S+)", command)
+    is_side = program is not None and is_side_task(program[1] or program[2].replace(".", "/"))
+    return is_side and not re.search(_TRAINING, command)
 
 
 def find_installs(text: str, is_rst: bool) -> list[Snippet]:
@@ -133,7 +143,7 @@ def _scan(text: str, is_rst: bool, command: re.Pattern[str]) -> Iterator[Snippet
     outline, in_fence, lead, remark, remark_line = _Outline(), False, ("", 0), "", 0
     for number, line, title_level in _split_lines(text, is_rst):
         code = re.sub(_PROMPT, "", line)
-        is_code = in_fence or line.startswith(("    ", "\t") + ("  ",) * is_rst)
+        is_code = in_fence or line.startswith(("    ", "\t") + ("  ",) * is_rst) or _BARE_COMMAND.match(line)
         if _FENCE.match(line):
             in_fence, remark = not in_fence, ""
             lead = lead if in_fence else ("", 0)

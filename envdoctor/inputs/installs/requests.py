@@ -89,7 +89,7 @@ class InstallRequest:
     def sync(self, environment: Mapping[str, Word], python: str | None) -> Install:
         """`uv sync` or `poetry install`."""
         folder = self.arguments.text("--project", "--directory") or "."
-        found = self.files.find(folder, list_project_files)
+        found = self.find_project(folder)
         lock = self.files.find(f"{folder}/{self.installer}.lock")
         if found is None and lock is None:
             return self.read_project(folder)
@@ -171,11 +171,17 @@ class InstallRequest:
             return self.read_project(word.text.partition("[")[0], requirement)
         return Install((requirement,))
 
+    def find_project(self, folder: str) -> str | None:
+        """An image often gets only the project's own files, and not their folder."""
+        files = filter(None, (self.files.find(f"{folder}/{name}") for name in PROJECT_FILES))
+        folders = (os.path.dirname(path) or "." for path in files)
+        return self.files.find(folder, list_project_files) or next(folders, None)
+
     def read_project(self, folder: str, named: Requirement | None = None) -> Install:
         origin = named.origin if named and named.origin else self.origin
         if clone := self.files.clone_of(folder):
             return Install((parse_requirement(clone, origin._replace(text="")),))
-        found = self.files.find(folder, list_project_files)
+        found = self.find_project(folder)
         if found is None:
             return (
                 Install((named,)) if named else make_unreadable_install("the project's requirements", origin)

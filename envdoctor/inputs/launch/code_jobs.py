@@ -136,6 +136,8 @@ class _CodeReader:
             key: fact for key, fact in settled.items() if job.values.get(key, Fact(UNKNOWN)) == Fact(UNKNOWN)
         }
         values = {**job.values, **still_open}
+        if added := [key for key in still_open if FLAG.holds(key) and key not in job.values]:
+            values[ScriptKey.FROM_CODE] = Fact(" ".join(added))
         if ScriptKey.COMMAND in values:
             values[ScriptKey.LEFT_OFF] = Fact(" ".join(self._list_left_off(values)))
         return self.add_models(job._replace(values=values), files)
@@ -175,7 +177,21 @@ class _CodeReader:
         for call in self._list_calls(files):
             if call.is_sure and (name := self._tables["turned_on_by"].get(call.target.last)):
                 settings.setdefault(LAUNCH(name), Fact(True, call.location))
-        return self._find_impossible(files) | settings
+        return self._find_impossible(files) | settings | dict(self._list_call_flags(files))
+
+    def _list_call_flags(self, files: Files) -> Iterator[tuple[str, Fact]]:
+        for name, row in self._tables["flags_of_calls"].items():
+            for call in self._list_calls(files):
+                if call.is_sure and not call.patched and re.fullmatch(row["call"], call.target.dotted):
+                    given = [
+                        (f"{each.name}={each.maker}", each) for each in call.arguments if not each.is_optional
+                    ]
+                    found = [
+                        [each for text, each in given if re.fullmatch(one, text)] for one in row["arguments"]
+                    ]
+                    if all(found) and call.only_with == ((),):
+                        last = found[-1][0]
+                        yield FLAG(name), Fact(True, Location(call.location.path, last.line, f"{last.name}="))
 
     def _find_impossible(self, files: Files) -> Values:
         described = [self._code.files[path] for path in files]

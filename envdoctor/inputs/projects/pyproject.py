@@ -49,7 +49,7 @@ class _Pyproject:
         for name, entry in self.dynamic.get("optional-dependencies", {}).items():
             extras[name] = self.read_files(entry["file"])
         groups = {name: self.read_group(name, ()) for name in self.declared_groups}
-        if "dev-dependencies" in self.uv:
+        if isinstance(self.uv.get("dev-dependencies"), list):  # pip does not read this table
             groups["dev"] = combine_installs(
                 [groups.get("dev", Install()), self.read_list(self.uv, "tool.uv", "dev-dependencies")]
             )

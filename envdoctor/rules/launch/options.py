@@ -67,8 +67,10 @@ def check_options(jobs: Sequence[Job], in_range: InRange, tables: Tables) -> Ite
 
 def _list_given_options(job: Job, nested: bool) -> Iterator[tuple[str, str]]:
     """Each option's key and name. A dot leads into an option's value, unless the program's names have dots."""
+    from_code = str(get_value(job, ScriptKey.FROM_CODE)).split()
     for key in job.values:
-        if FLAG.holds(key) and not key.startswith(FLAG("fsdp_")):  # those may be accelerate's
+        # Those for FSDP may be accelerate's.
+        if FLAG.holds(key) and not (key.startswith(FLAG("fsdp_")) or key in from_code):
             name = key[5:].partition(".")[0] if nested else key[5:]
             if FLAG(f"no_{name}") not in job.values:
                 yield key, name

@@ -469,7 +469,7 @@ def test_advice_names_the_replacement(check, code, advice):
 
 
 def test_a_file_that_does_not_parse_is_listed_as_unchecked(check):
-    assert check({"train.py": "import trl\nprint 'old'"}) == []
+    assert check({"train.py": "import trl\ntype Newer = int int"}) == []
     assert "the Python in train.py" in [each.what for each in envdoctor.check(".").unchecked]
 
 

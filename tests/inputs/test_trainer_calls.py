@@ -1,0 +1,207 @@
+"""The ways in which small projects build their trainer, and what a README leads to."""
+
+import pytest
+
+from tests.inputs.test_guides import block
+from tests.inputs.test_installs import _in_empty_folder  # noqa: F401
+from tests.inputs.test_undocumented import check, write  # noqa: F401
+
+PINS = "torch==2.13.0 transformers==5.20.2 accelerate==1.15.0 trl==1.14.2 peft==0.21.3"
+INSTALL = "# App\n## Install" + block(f"pip install {PINS}")
+LAZY = (
+    "import sys\ndef main():\n    if sys.argv[1:]:\n        from app.job import run\n        run()\nmain()\n"
+)
+IMPORT = "from trl import DPOConfig, SFTConfig, SFTTrainer\n"
+KEYWORD = "code-unexpected-keyword"
+
+
+@pytest.fixture
+def judge(check):  # noqa: F811
+    def run(files, command="python main.py", install=INSTALL):
+        write({"README.md": install + "## Training" + block(command), "app/__init__.py": "", **files})
+        return {rule: severity for rule, severity in check(".").items() if severity != "note"}
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("body", "is_error"),
+    [
+        ("SFTConfig(warmup_ratio=1)", True),
+        ("try:\n        SFTConfig(warmup_ratio=1)\n    except Exception:\n        return False", True),
+        ("if x:\n        SFTConfig(warmup_ratio=1)\n    else:\n        DPOConfig(warmup_ratio=1)", True),
+        ("if x:\n        SFTConfig(warmup_ratio=1)\n    else:\n        DPOConfig()", False),
+        ("try:\n        SFTConfig(warmup_ratio=1)\n    except TypeError:\n        SFTConfig()", False),
+        ("if x:\n        SFTConfig(warmup_ratio=1)\n    else:\n        loss.backward()", False),
+        ("if x:\n        given = {'warmup_ratio': 1}\n        SFTConfig(**given)", True),
+        ("given = {}\n    if x:\n        given['warmup_ratio'] = 1\n    SFTConfig(**given)", False),
+    ],
+)
+def test_the_only_way_to_train_runs_under_any_conditions(judge, body, is_error):
+    found = judge({"main.py": LAZY, "app/job.py": f"{IMPORT}def run():\n    {body}\n"})
+    assert ("error" in found.values()) == is_error
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("return {'warmup_ratio': 1}", "error"),
+        ("given = dict(warmup_ratio=1)\n    given['seed'] = 1\n    return given", "error"),
+        ("given = {'warmup_ratio': 1}\n    given.pop('warmup_ratio')\n    return given", None),
+        ("given = {'warmup_ratio': 1}\n    adapt(given)\n    return given", None),
+        ("if x:\n        return {}\n    return {'warmup_ratio': 1}", None),
+    ],
+)
+def test_keywords_that_a_function_returns(judge, body, expected):
+    code = f"{IMPORT}def build():\n    {body}\ndef run():\n    SFTConfig(**build())\n"
+    assert judge({"main.py": LAZY, "app/job.py": code}).get(KEYWORD) == expected
+
+
+@pytest.mark.parametrize(
+    ("ending", "expected"),
+    [
+        ("finally:\n    pass", "error"),
+        ("except Exception:\n    raise", "error"),
+        ("except Exception:\n    sys.exit(1)", "error"),
+        ("except ImportError:\n    pass", None),
+    ],
+)
+def test_a_call_inside_try(judge, ending, expected):
+    files = {
+        "main.py": f"from app.job import load\ntry:\n    load()\n{ending}\n",
+        "app/job.py": "def load():\n    from transformers import AdamW\n",
+    }
+    assert judge(files).get("code-missing-name") == expected
+
+
+@pytest.mark.parametrize(("start", "expected"), [("", "error"), ("if slow:\n        return\n    ", None)])
+def test_a_framework_that_is_imported_inside_a_function(judge, start, expected):
+    code = f"def main():\n    {start}import unsloth\nmain()\n"
+    assert judge({"train.py": code}, "python train.py").get("code-not-installed") == expected
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("try:\nx = 1\n", "error"),
+        ("print 'a'\n", "error"),
+        ("x = f'{a['b']}'\n", None),
+        ("type X = int\n", None),
+    ],
+)
+def test_a_script_that_no_python_can_parse(judge, code, expected):
+    assert judge({"main.py": code}).get("code-syntax-error") == expected
+
+
+@pytest.mark.parametrize(
+    ("command", "files"),
+    [
+        (
+            "uv run app train --fast",
+            {"pyproject.toml": "[project]\nname='x'\n[project.scripts]\napp='app.job:run'"},
+        ),
+        ("make train", {"Makefile": "train:\n\tpython -m app.job\n"}),
+    ],
+)
+def test_commands_that_the_project_defines(judge, command, files):
+    files = {**files, "app/job.py": f"{IMPORT}def run():\n    SFTConfig(warmup_ratio=1)\n"}
+    assert "error" in judge(files, command).values()
+
+
+@pytest.mark.parametrize(
+    ("loading", "training", "expected"),
+    [
+        ("attn_implementation='sdpa'", "args=SFTConfig(seed=1)", {}),
+        ("use_auth_token=token", "", {"from-pretrained-keyword-removed": "error"}),
+        ("", "peft_config=config", {"trl-peft-model-with-peft-config": "error"}),
+        ("", "peft_config=None", {}),
+    ],
+)
+def test_arguments_that_only_rules_know(judge, loading, training, expected):
+    code = f"""{IMPORT}import peft, transformers
+config = peft.LoraConfig()
+model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(name, {loading}), config)
+SFTTrainer(model, {training}).train()
+"""
+    assert judge({"main.py": code}) == expected
+
+
+@pytest.mark.parametrize(
+    "install",
+    [
+        block("git clone <url>", "cd other-name", "pip install -r requirements.txt"),
+        "\npip install -r requirements.txt\n",
+    ],
+)
+def test_steps_that_are_written_loosely(judge, install):
+    files = {"requirements.txt": "torch\ntransformers", "main.py": "import einops"}
+    assert judge(files, install=f"# App\n## Install{install}") == {"code-not-installed": "error"}
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        "### Manual installation" + block("pip install torch==2.5.0 vllm==0.7.2"),
+        "### (Optional) SFT environment" + block("conda create -n b python=3.11", "pip install -r b.txt"),
+        "See [the guide](SETUP.md).\n",
+    ],
+)
+def test_another_way_to_install_gives_no_error(judge, other):
+    files = {
+        "requirements.txt": PINS.replace(" ", "\n"),
+        "b.txt": "torch==2.5.0\nvllm==0.7.2",
+        "SETUP.md": block("pip install -r b.txt"),
+        "main.py": "",
+    }
+    install = "# App\n## Install" + block("conda create -n a python=3.11", "pip install -r requirements.txt")
+    assert "error" not in judge(files, install=install + other).values()
+
+
+@pytest.mark.parametrize(
+    ("stated", "expected"),
+    [
+        ("", "warning"),
+        ("Python 3.10+", "warning"),
+        ("Python >= 3.11", "error"),
+        ("python-3.11%2B-blue", "error"),
+    ],
+)
+def test_the_oldest_python_that_the_readme_allows(judge, stated, expected):
+    install = f"# App\n{stated}\n## Install" + block("pip install transformers datasets==3.6.0 numpy==1.26.4")
+    assert judge({"main.py": "import datasets"}, install=install)["pyarrow-needs-numpy2"] == expected
+
+
+def test_a_lock_holds_the_index_of_its_torch(judge):
+    lock = "version = 1\n[[package]]\nname = 'x'\nsource = { virtual = '.' }\ndependencies = [{ name = 'torch' }]\n"
+    lock += "[[package]]\nname = 'torch'\nversion = '2.5.1+cu121'\nsource = { registry = 'https://host.example' }\n"
+    files = {"pyproject.toml": "[project]\nname='x'\ndependencies=['torch']", "uv.lock": lock, "main.py": ""}
+    assert "unsatisfiable" not in judge(files, install=block("uv sync"))
+
+
+@pytest.mark.parametrize(("pin", "is_broken"), [("", True), ("=78.1.1=py310h06a4308_0", False)])
+def test_the_setuptools_of_a_conda_environment(judge, pin, is_broken):
+    files = {"environment.yml": f"dependencies:\n- python=3.10\n- setuptools{pin}\n- pytorch\n"}
+    found = judge(
+        {**files, "main.py": "import pkg_resources"}, install=block("conda env create -f environment.yml")
+    )
+    assert ("script-needs-pkg-resources" in found) == is_broken
+
+
+def test_an_image_that_copies_only_the_files_of_the_project(judge):
+    files = {
+        "pyproject.toml": "[project]\nname='x'\ndependencies=['torch==2.5.0', 'vllm==0.7.2']\n"
+        "[tool.uv]\ndev-dependencies={}",
+        "Dockerfile": "FROM python:3.11\nWORKDIR /app\nCOPY pyproject.toml ./\nRUN pip install .",
+        "main.py": "",
+    }
+    found = judge(files, install=block("docker build ."))
+    assert (found["unsatisfiable"], found.get("invalid-requirement")) == ("error", None)
+
+
+def test_a_script_that_corrects_the_requirements_before_it_trains(judge):
+    files = {
+        "requirements.txt": "torch==2.6.0\ntransformers==4.51.3\naccelerate==1.6.0",
+        "run.sh": "pip install transformers==4.49.0\ntorchrun train.py",
+        "train.py": "from transformers import AdamW, Trainer\nTrainer().train()\n",
+    }
+    assert judge(files, "bash run.sh", block("pip install -r requirements.txt")) == {}
