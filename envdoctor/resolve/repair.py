@@ -372,6 +372,8 @@ def _predict_fresh_install(facts: Facts, pins: Mapping[str, Requirement], candid
         changed = [one._replace(specifier=pins.get(one.name, one).specifier) for one in install.requirements]
         added = [pin for name, pin in pins.items() if name not in named and number == last]
         limits = tuple(one for one in install.constraints if one.name not in pins)
+        if number > last:  # If a later step would replace a pin, the plan writes the pin there.
+            limits += tuple(pins.values())
         installs.append(install._replace(requirements=(*changed, *added), constraints=limits))
     request = Facts(installs=tuple(installs), gpus=facts.gpus, values=facts.values)
     packages = predict_install(request, candidates.matrix).packages

@@ -59,3 +59,12 @@ def test_ranges_that_a_later_step_breaks_do_not_move_a_pin(envdoctor):
     assert envdoctor("check", "setup.sh", "--python-version=3.10", "--fix").status == 0
     words = Path("setup.sh").read_text().split()
     assert set(steps.split()) < set(words) and "torchao==0.16.0" in words
+
+
+def test_a_pin_that_a_later_step_would_replace_is_written_there_with_what_it_needs(envdoctor):
+    Path("setup.sh").write_text(
+        "pip install torch==2.1.2 numpy==1.26.3\npip install transformers==4.36.2 datasets pandas\n"
+    )
+    assert envdoctor("check", "setup.sh", "--python-version=3.11", "--fix").status == 0
+    last_step = Path("setup.sh").read_text().splitlines()[1]
+    assert "numpy==1.26.3" in last_step and "pyarrow==" in last_step
