@@ -33,7 +33,7 @@ with contextlib.suppress(Exception):
     from triton.runtime.driver import driver
     driver.set_active(unittest.mock.MagicMock())
 path = sys.argv[1]
-sys.path[:0], sys.argv = sys.argv[2:], [path]
+sys.path, sys.argv = [*sys.argv[2:5], *sys.path, *sys.argv[5:]], [path]
 tree = ast.parse(open(path, encoding="utf-8-sig").read())
 last = max(n for n, node in enumerate(tree.body) if isinstance(node, (ast.Import, ast.ImportFrom)))
 tree.body = tree.body[: last + 1]
@@ -54,9 +54,9 @@ def run(*command, cwd, env=None):
 
 
 def list_import_folders(checkout, entry):
-    """The script's own folder, and those that its users may put on PYTHONPATH."""
+    """The script's own folder, and those that its users may put on PYTHONPATH. Only the first three hide packages."""
     above = [checkout / folder for folder in Path(entry).parents]
-    return list(dict.fromkeys([above[0], checkout, checkout / "src", *above]))
+    return [above[0], checkout, checkout / "src", *above[1:-1]]
 
 
 def list_imported(checkout, entry):
