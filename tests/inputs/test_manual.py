@@ -114,6 +114,14 @@ def test_the_options_of_a_command_in_the_readme_are_checked(check):  # noqa: F81
     assert check(".")["code-unknown-option"] == "error"
 
 
+def test_a_flag_that_the_script_takes_from_argv_itself_is_not_unknown(check):  # noqa: F811
+    code = "import sys\nfrom transformers import HfArgumentParser, TrainingArguments\n"
+    code += "parser = HfArgumentParser((TrainingArguments,))\nif sys.argv[1] == '--config':\n"
+    code += "    parser.parse_yaml_file(sys.argv[2])\nelse:\n    parser.parse_args_into_dataclasses()\n"
+    write({"README.md": INSTALL + block("torchrun train.py --config a.yaml"), "train.py": code})
+    assert "code-unknown-option" not in check(".")
+
+
 def test_a_step_in_the_section_about_training_is_part_of_the_install():
     write({"README.md": INSTALL + "## Data\n## Fine-tuning" + block("pip install deepspeed")})
     [stack] = read_stacks(["."])

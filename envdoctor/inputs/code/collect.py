@@ -230,7 +230,7 @@ class CodeCollector:
                 file = self._repository.open(launch.path)
                 parsers = self._find_parsers(file)
                 # Each of several parsers takes a part of the flags.
-                if len(parsers) == 1:
+                if len(parsers) == 1 and not _takes_own_flag(file.text, launch):
                     yield from list_option_uses(parsers[0], launch, self._checker)
 
     def _find_parsers(self, entry: PythonFile) -> list[OwnParser]:
@@ -251,6 +251,12 @@ class CodeCollector:
             and f"{parser.owner[0]}(" in entry.text
             and callers.judge(file, parser.owner) == "always"
         ]
+
+
+def _takes_own_flag(text: str, launch: CodeLaunch) -> bool:
+    """Whether the script looks for one of these flags in `sys.argv`, and so may not give them to its parser."""
+    lines = [line.replace("'", '"').replace("-", "_") for line in text.split("\n") if "argv" in line]
+    return any(f'"__{name}"' in line for name, _ in launch.options for line in lines)
 
 
 def _edits_arguments(text: str) -> bool:
