@@ -8,6 +8,7 @@ from envdoctor.commands.pin.types import Correction, PinRequest, Pins
 from envdoctor.inputs.aliases import normalise_name
 from envdoctor.knowledge.imports import list_providers
 from envdoctor.knowledge.loader import Matrix
+from envdoctor.knowledge.rule import list_missing_packages
 from envdoctor.model.facts import Location, Requirement
 from envdoctor.resolve.repair import list_absent_helpers
 
@@ -37,7 +38,9 @@ def list_additions(pins: Pins, matrix: Matrix) -> list[Correction]:
         for name in list_providers(module)[:1] or elsewhere & {normalise_name(module)}
     }
     for finding in pins.report.findings:
-        for name in list_absent_helpers(finding, matrix):
+        # The plan is made before the set is complete, when such an error is only a warning.
+        lacking = list_missing_packages(matrix.rules[finding.rule]) if finding.severity == "error" else []
+        for name in (*list_absent_helpers(finding, matrix), *filter(finding.subjects.__contains__, lacking)):
             if name not in {*pins.versions, *request.names, *request.settings.excluded}:
                 added.setdefault(name, Correction(None, Requirement(name), finding.message))
     return list(added.values())

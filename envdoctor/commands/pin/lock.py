@@ -92,6 +92,8 @@ class Locker:
         excludes = [*unbuilt, *(name for name, package in request.existing.items() if package.url)]
         files = self._make_files(excludes, {**plan.versions, **kept, **own, **locked})
         cutoffs, undated = self._choose_dates(plan, kept)
+        if request.last_change:
+            self._choices.avoid_old_sources(self._make_flags(cutoffs[0], undated))
         moved = {
             name: f"the index has no {name} {version} for this target"
             for name, version in stated.items()
@@ -197,15 +199,15 @@ class Locker:
             *(f"--exclude-newer-package={name}={end}" for name, end in ends.items() if name),
         ]
 
-    def resolve_without_plan(self) -> Mapping[str, str]:
-        """What uv would choose without a plan."""
+    def resolve_without_plan(self, plan: Plan) -> Mapping[str, str]:
+        """What uv would choose by itself, at the plan's date if it can."""
         roots = self._list_roots({}, {name for name, one in self._request.existing.items() if not one.url})
         urls = (name for name, one in self._request.existing.items() if one.url)
         excludes, preferred = ["flash-attn", *urls], _list_standard_versions(self._request)
+        files = self._make_files(excludes, preferred)
+        cutoffs, undated = self._choose_dates(plan._replace(locked=frozenset()), preferred)
         try:
-            return self._retry_builds(
-                lambda: self._uv.resolve(roots, self._choices.flags, self._make_files(excludes, preferred))
-            )
+            return self._retry_builds(lambda: self._resolve_dated(roots, files, [*cutoffs], undated)).versions
         except UvConflictError as error:
             raise NoSolutionError(f"no stack meets the request:\n{error}") from None
 

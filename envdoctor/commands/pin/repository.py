@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 
 from envdoctor.errors import InputError
@@ -10,6 +11,7 @@ from envdoctor.inputs.code.imports import add_import_facts
 from envdoctor.inputs.discovery.folders import folders_above
 from envdoctor.inputs.settings import ReadSettings
 from envdoctor.inputs.stacks import read_inputs, read_stacks
+from envdoctor.inputs.text import reread_text
 from envdoctor.knowledge.loader import Matrix
 from envdoctor.model.facts import Facts, Unchecked
 from envdoctor.resolve.usage import combine_jobs
@@ -56,22 +58,39 @@ def read_job(files: Sequence[str], python: str | None) -> Facts:
     path = files[0] if files else "."
     if not (root := find_root(path) or (find_folder(path) if files and os.path.exists(path) else "")):
         return Facts()
-    job = _read_job_under(root, path, python)
-    # The top README may lead to another part of the repository, but the user has named this one.
-    if files and not job.code and os.path.realpath(find_folder(path)) != os.path.realpath(root):
-        nearby = _read_job_under(find_folder(path), path, python)
-        job = nearby if nearby.code else job
+    stacks = _read_stacks_under(root, python)
+    job = _combine(stacks) if os.path.isdir(path) else _find_job_of_file(path, root, stacks, python)
     return add_import_facts(job, job.code) if job.code else job
 
 
-def _read_job_under(folder: str, path: str, python: str | None) -> Facts:
+def _find_job_of_file(path: str, root: str, stacks: Sequence[Facts], python: str | None) -> Facts:
+    nearby = stacks
+    # The top README may lead to another part of the repository, but the user has named this one.
+    if os.path.realpath(find_folder(path)) != os.path.realpath(root):
+        nearby = _read_stacks_under(find_folder(path), python)
+        stacks = [*nearby, *stacks]
+    job = _combine([each for each in stacks if os.path.realpath(path) in _list_files(each)])
+    if job.code or os.path.basename(path) != "requirements.txt":
+        return job
+    # A folder's general list of training packages is for its code, also if the README installs in another way.
+    is_for_training = re.search(r"(?mi)^((py)?torch|transformers|trl)\b", reread_text(path))
+    return whole if is_for_training and (whole := _combine(nearby)).code else job
+
+
+def _read_stacks_under(folder: str, python: str | None) -> list[Facts]:
     try:
-        stacks = [each.facts for each in read_inputs([folder], lambda _: ReadSettings(python=python)).stacks]
+        return [each.facts for each in read_inputs([folder], lambda _: ReadSettings(python=python)).stacks]
     except InputError:  # another file of the repository is no reason to refuse this one
-        return Facts()
-    if not os.path.isdir(path):
-        stacks = [each for each in stacks if os.path.realpath(path) in _list_files(each)]
-    return combine_jobs([each for each in stacks if not each.is_aside])
+        return []
+
+
+def _combine(stacks: Sequence[Facts]) -> Facts:
+    """The jobs that the README leads to decide the versions. The other training scripts must still import."""
+    job = combine_jobs([each for each in stacks if not each.is_aside])
+    whole = combine_jobs(stacks)
+    if not (job.code and whole.code):
+        return job if job.jobs and not whole.code else whole
+    return job._replace(code=job.code._replace(files=whole.code.files))
 
 
 def _list_files(stack: Facts) -> set[str]:

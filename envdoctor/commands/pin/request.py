@@ -11,6 +11,7 @@ from envdoctor.commands.pin.corrections import correct_lines, is_gone
 from envdoctor.commands.pin.flash_attn import RELEASES
 from envdoctor.commands.pin.lines import BUILD_STEPS, OUR_COMMENT, list_file_options
 from envdoctor.commands.pin.machine import select_build_facts
+from envdoctor.commands.pin.mistyped import read_mistyped
 from envdoctor.commands.pin.repository import find_folder, find_root, read_job, read_stack
 from envdoctor.commands.pin.types import Correction, PinRequest
 from envdoctor.editing.requirements import RequirementsLine, read_statements
@@ -59,14 +60,19 @@ def make_request(
         environment = read_environment(python)
         if environment.packages.keys().isdisjoint(matrix.policy["main_packages"]):
             environment, files = None, [] if requirements else [_find_project_file()]
-    described = [(path, read_stack(path, machine.text(Key.PYTHON), matrix)) for path in files]
-    stacks = [facts for _, facts in described]
+    described = [_read_file(path, machine.text(Key.PYTHON), matrix) for path in files]
+    stacks = [facts for facts, _ in described]
     target = _choose_target(machine, stacks, stated, matrix)
     request = PinRequest(target, platform_of(target, matrix.policy["pythons"][0]), upgrade=upgrade)
     request = _add_repository(request, files, stacks, matrix, is_dated=not (upgrade or requirements))
     if environment:
         request = _add_installed(request, environment, matrix)
-    for path, facts in described:
+    for path, (facts, corrections) in zip(files, described, strict=True):
+        if corrections is not None:
+            request = request._replace(
+                corrections=(*request.corrections, *corrections),
+                unchecked=request.unchecked + facts.unchecked,
+            )
         request = _add_file(request, path, facts, matrix)
     request = _add_requirements(request, [parse_requirement(text) for text in requirements], matrix)
     if not (request.wanted or request.existing or request.verbatim):
@@ -75,6 +81,16 @@ def make_request(
     return request._replace(
         existing={name: _guess_dependencies(p, request, matrix) for name, p in request.existing.items()}
     )
+
+
+def _read_file(path: str, python: str | None, matrix: Matrix) -> tuple[Facts, list[Correction] | None]:
+    """The stack and, if pip refuses the file, the lines that were read as they were meant."""
+    try:
+        return read_stack(path, python, matrix), None
+    except InputError:
+        if classify_name(path) != "requirements" or not os.path.isfile(path):
+            raise
+    return read_mistyped(path, matrix)
 
 
 def _add_repository(

@@ -162,7 +162,7 @@ def _lock(request: PinRequest, matrix: Matrix) -> Pins:
             if not guided:
                 raise NoSolutionError(f"no working stack meets the request:\n{conflict}") from None
             # Something outside the matrix bounds the stack, so start from what uv can install, and repair that.
-            guided, found = False, make_locker(_choose_options(request, plan)).resolve_without_plan()
+            guided, found = False, make_locker(_choose_options(request, plan)).resolve_without_plan(plan)
             plan = _repair(request, found, matrix)
             continue
         report = _check(request, locked.versions, matrix, complete=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import tomli
@@ -48,9 +48,9 @@ def _find_offers(uv: Uv, specifiers: Mapping[str, str], *flags: str) -> dict[str
     return {}
 
 
-def _find_later_wheels(uv: Uv, pins: Mapping[str, str]) -> dict[str, Offer]:
-    """For each pin, the first release from that one on that has a wheel."""
-    ranges = {name: f">={public(version)}" for name, version in pins.items()}
+def _find_later_wheels(uv: Uv, pins: Mapping[str, str], limits: Mapping[str, str] = {}) -> dict[str, Offer]:
+    """For each pin, the first release from that one on that has a wheel and is within its limits."""
+    ranges = {name: f">={public(pins[name])},{limits.get(name, '')}".rstrip(",") for name in pins}
     return _find_offers(uv, ranges, "--only-binary=:all:", "--resolution=lowest-direct")
 
 
@@ -63,6 +63,9 @@ class WheelChoices:
         self._freed: set[str] = set()  # pinned to a release that is gone, and with no wheel to stand in
         self._dates: dict[str, str] = {}  # of the pinned releases
         self._seen: set[tuple[str, str]] = set()
+        self._ranges: dict[str, str] = {}
+        for one in (one for one in (*request.wanted, *request.limits) if one.specifier):
+            self._ranges[one.name] = f"{self._ranges.get(one.name, '')},{one.specifier}".lstrip(",")
         self.left_out: dict[str, Correction] = {}
 
     @property
@@ -102,11 +105,16 @@ class WheelChoices:
 
     def avoid_compiling(self, versions: Mapping[str, str]) -> bool:
         """Returns whether any of these releases gave way to a later one that has a wheel."""
-        chosen = self._matrix.policy["stack"] + [one.name for one in self._request.wanted if one.specifier]
-        new = self._select_unseen(
-            {name: versions[name] for name in versions.keys() - {*chosen, *self._wheels}}
-        )
-        return self._replace_sources(_find_offers(self._uv, {name: f"=={new[name]}" for name in new}))
+        chosen = {*self._matrix.policy["stack"], *self._wheels}
+        new = self._select_unseen({name: versions[name] for name in versions.keys() - chosen})
+        offers = _find_offers(self._uv, {name: f"=={new[name]}" for name in new})
+        return self._replace_sources(offers, self._ranges)
+
+    def avoid_old_sources(self, date_flags: Sequence[str]) -> None:
+        """uv would compile an open package of an earlier Python's time only to read its dependencies."""
+        names = {one.name for one in self._request.wanted} - self._matrix.packages.keys()
+        ranges = {name: self._ranges.get(name, "") for name in names - {*self._wheels, *self.left_out}}
+        self._replace_sources(_find_offers(self._uv, ranges, *date_flags), self._ranges)
 
     def avoid_building(self, name: str, version: str) -> bool:
         """Returns whether there is a way around a release whose build failed."""
@@ -122,10 +130,11 @@ class WheelChoices:
         self._seen.update(pins.items())
         return unseen
 
-    def _replace_sources(self, offers: Mapping[str, Offer]) -> bool:
+    def _replace_sources(self, offers: Mapping[str, Offer], limits: Mapping[str, str] = {}) -> bool:
         """A source release of pure Python builds anywhere, so it stays."""
         sources = {name: offer.version for name, offer in offers.items() if not offer.has_wheel}
-        later = {name: one for name, one in _find_later_wheels(self._uv, sources).items() if one.is_compiled}
+        found = _find_later_wheels(self._uv, sources, limits)
+        later = {name: one for name, one in found.items() if one.is_compiled}
         self._wheels |= later
         return bool(later)
 

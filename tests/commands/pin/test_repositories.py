@@ -38,6 +38,7 @@ def page(name, *filenames):
 def pin(envdoctor, index, monkeypatch):  # noqa: F811
     pages = pages_of(COVERED | OUTSIDE | KNOWN | {"peft": [release("1.0")]})
     pages |= pages_of({"limiting": [release("1.0", "small<1.1"), release("20.0")]})
+    pages |= pages_of({"bounding": [release("1.0", "engine<1.1"), release("20.0", "engine<1.1")]})
     pages["/simple/native/"] = page(
         "native", "native-1.0.tar.gz", f"native-2.0-{LINUX_WHEEL}", f"native-3.0-{LINUX_WHEEL}"
     )
@@ -94,6 +95,22 @@ def test_a_package_that_the_job_needs_without_importing_it_is_added(code, name, 
     pins = resolve_pins(request, matrix, offline=True)
     pins = pins._replace(report=_check(request, pins.versions, matrix, complete=True))
     assert [one.new.name for one in list_additions(pins, matrix)] == [name]
+
+
+def test_flash_attn_is_added_for_a_job_that_needs_it_though_it_must_be_built(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    Path("requirements.txt").write_text("transformers==5.10.1\naccelerate==1.13.0\ntorch==2.12.0\n")
+    Path("train.py").write_text(
+        "from transformers import AutoModelForCausalLM, Trainer\n"
+        "model = AutoModelForCausalLM.from_pretrained('m', attn_implementation='flash_attention_2')\n"
+        "Trainer(model=model).train()\n"
+    )
+    matrix = load_matrix()
+    request = make_request([], ["requirements.txt"], tiny.TARGET, Facts(), matrix)
+    versions = request.existing_versions
+    pins = resolve_pins(request, matrix, offline=True)
+    pins = pins._replace(versions=versions, report=_check(request, versions, matrix, complete=True))
+    assert [one.new.name for one in list_additions(pins, matrix)] == ["flash-attn"]
 
 
 def test_an_edit_in_place_keeps_wrong_lines_as_comments(pin, envdoctor):
@@ -220,6 +237,50 @@ def test_the_code_beside_a_named_file_is_read_though_the_readme_leads_elsewhere(
     assert resolve_pins(request, load_matrix(), offline=True).versions["trl"].startswith("0.19.")
 
 
-def test_a_command_in_a_requirements_file_is_named_as_one(pin):
-    done = pin("pip install flash-attn==2.7.3 --no-build-isolation")
+def test_a_command_whose_meaning_is_not_clear_is_named_as_one(pin):
+    done = pin("pip install small --index-url http://localhost/simple")
     assert (done.status, "requirements.txt:3: this is a command" in done.err) == (2, True)
+
+
+@pytest.mark.parametrize("line", ["!pip install -U 'small==1.0' wandb", "small=1.0", "small 1.0"])
+def test_a_mistyped_line_is_read_as_it_was_meant(pin, line):
+    done = pin(line)
+    assert "small==1.0" in lines(done.out)
+    assert f"changed {line} to small==1.0" in done.err
+
+
+def test_an_export_of_conda_keeps_the_packages_of_the_index(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    Path("requirements.txt").write_text(
+        "_libgcc_mutex=0.1=main\nyaml=0.2.5=h7b6447c_0\npytorch=2.2.0=py3.10_cuda12.1_cudnn8.9.2_0\ntrl=0.8.6=pypi_0\n"
+    )
+    Path("train.py").write_text("import trl\n")
+    request = make_request([], ["requirements.txt"], tiny.TARGET, Facts(), load_matrix())
+    assert request.existing_versions == {"torch": "2.2.0", "trl": "0.8.6"}
+    assert (request.unchecked[0][0], list(request.job.code.files)) == ("_libgcc_mutex and yaml", ["train.py"])
+
+
+@pytest.mark.parametrize("install", ["-r requirements.txt", "torch transformers"])
+def test_every_training_script_must_import_whatever_the_readme_says(install, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    script = "import transformers, {}\ntransformers.Trainer().train()\n"
+    files = {"train.py": script.format("wandb"), "train_dpo.py": script.format("einops")}
+    files["README.md"] = f"# Train\n```\npip install {install}\npython train.py\n```\n"
+    commit({**files, "requirements.txt": "transformers==4.51.3\naccelerate\n"}, "2025-05-01")
+    request = make_request([], ["requirements.txt"], tiny.TARGET, Facts(), load_matrix())
+    additions = list_additions(resolve_pins(request, load_matrix(), offline=True), load_matrix())
+    assert {one.new.name for one in additions} == {"wandb", "einops"}
+
+
+@pytest.mark.parametrize("line", ["native", "native>=0.5,<3"])
+def test_an_old_repository_s_open_package_gets_a_wheel_and_nothing_is_built(pin, line, monkeypatch):
+    commit({"train.py": "import os\n"}, "2025-03-01")
+    monkeypatch.setattr("envdoctor.commands.pin.request._INACTIVE_DAYS", 1)
+    assert "native==2.0" in lines(pin(line).out)
+    assert not Path("MARK").exists()
+
+
+def test_the_date_stays_when_a_package_outside_the_matrix_limits_the_stack(pin, monkeypatch):
+    commit({"train.py": "import os\n"}, "2025-03-01")
+    monkeypatch.setattr("envdoctor.commands.pin.request._INACTIVE_DAYS", 1)
+    assert {"bounding==1.0", "helper==1.0"} <= set(lines(pin("bounding\nengine").out))
