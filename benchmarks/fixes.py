@@ -25,7 +25,11 @@ SAMPLE = 15
 MIN_FREE_BYTES = 7 * 2**30
 OFFLINE = {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "disabled", "DO_NOT_TRACK": "1", "CUDA_VISIBLE_DEVICES": ""}
 NEED_A_GPU = {"flash_attn", "flashinfer", "unsloth", "apex", "transformer_engine", "mamba_ssm", "torch_npu"}
+FRAMEWORKS = {"transformers", "trl", "peft", "deepspeed", "vllm"}
+NEEDS_URL = r"git\+|https?://|--(extra-)?index-url|--find-links|(?m:^-[fi] )"
+NAMES_INDEX = r"index-url|find-links|\[\[(tool\.uv\.)?index\]\]|\bgit *="
 # Only the imports at the top level run, because many scripts parse arguments or load a model there too.
+# A statement between two imports may fail for lack of its data or arguments.
 # Some releases of triton ask for a GPU's driver when a kernel is defined, so they get a stand-in.
 IMPORT = """
 import ast, contextlib, os, sys, unittest.mock
@@ -36,9 +40,12 @@ path = sys.argv[1]
 sys.path, sys.argv = [*sys.argv[2:5], *sys.path, *sys.argv[5:]], [path]
 tree = ast.parse(open(path, encoding="utf-8-sig").read())
 last = max(n for n, node in enumerate(tree.body) if isinstance(node, (ast.Import, ast.ImportFrom)))
-tree.body = tree.body[: last + 1]
 package = os.path.dirname(path).replace("/", ".")
-exec(compile(tree, path, "exec"), {"__name__": "entry", "__file__": os.path.abspath(path), "__package__": package})
+names = {"__name__": "entry", "__file__": os.path.abspath(path), "__package__": package}
+for node in tree.body[: last + 1]:
+    is_import = isinstance(node, (ast.Import, ast.ImportFrom))
+    with contextlib.suppress(*() if is_import else (OSError, NameError, SystemExit)):
+        exec(compile(ast.Module([node], []), path, "exec"), names)
 """
 
 
@@ -79,10 +86,26 @@ def list_imported(checkout, entry):
 
 def find_obstacle(checkout, requirements, entry):
     """Why a machine with no GPU, which reaches only the package index, cannot try this repository."""
-    text = re.sub(r"(?m)(^|\s)#.*", "", (checkout / requirements).read_text(errors="replace"))
-    if re.search(r"git\+|@ *https?:|\.whl|-url|--find-links|(?m:^-f )", text):
-        return "it needs a URL"
-    needed = sorted(list_imported(checkout, entry) & NEED_A_GPU)
+    files = [checkout / requirements]
+    for file in files:
+        text = re.sub(r"(?m)(^|\s)#.*", "", file.read_text(errors="replace").replace("\0", ""))
+        if re.search(NEEDS_URL, text):
+            return "it needs a URL"
+        included = (file.parent / name for name in re.findall(r"(?m)^-[rc] *(\S+)", text))
+        files += [path for path in included if path.is_file() and path not in files]
+    for folder, name in product(Path(requirements).parents, ("pyproject.toml", "uv.toml")):
+        settings = checkout / folder / name
+        if settings.is_file() and re.search(NAMES_INDEX, settings.read_text(errors="replace")):
+            return "it needs a URL"
+    try:
+        imported = list_imported(checkout, entry)
+    except SyntaxError:
+        return "its code is not valid on this Python"
+    if imported.isdisjoint(FRAMEWORKS):
+        return "it imports no framework"
+    needed = sorted(imported & NEED_A_GPU)
+    if re.search(rb"(?m)^(from|import) google\.colab", (checkout / entry).read_bytes()):
+        needed.append("google.colab")
     return f"it imports {needed[0]}" if needed else ""
 
 
@@ -109,6 +132,8 @@ def measure(clone, commit, requirements, entry, method, work):
         requirements = "pinned.txt"
         lines = (checkout / requirements).read_text().splitlines(keepends=True)
         (checkout / requirements).write_text("".join(x for x in lines if not x.startswith("flash-attn")))
+        if find_obstacle(checkout, requirements, entry):
+            return "install", "the pins need a URL"
     subprocess.run([uv, "venv", "-q", "--python", PYTHON, venv], check=True, capture_output=True)
     if error := run(uv, "pip", "install", "-q", "--python", venv, "-r", requirements, *flags, cwd=checkout):
         return "install", error
