@@ -105,12 +105,15 @@ class Attribution:
         """Whose code asked for it; empty if there is no traceback."""
         if self._missing.kind == "symbol" and (owner := locate_file(self._missing.owner)[1]) != OWN:
             return owner
-        asking = (
+        asking = [
             frame.owner
             for frame in self._frames
             if frame.owner != PYTHON and not _FORWARDING_FUNCTIONS.fullmatch(frame.function)
-        )
-        return next(asking, "")
+        ]
+        if self._missing.kind == "keyword" and self.fact:
+            # No release passes an argument that it lacks itself, so it only forwarded **kwargs.
+            asking = [owner for owner in asking if owner != self.provider] or asking
+        return next(iter(asking), "")
 
     def list_suspects(self) -> list[str]:
         """Who may use it: the caller, or else installed packages that are known to, or that use the provider."""

@@ -119,6 +119,11 @@ class Failure:
         return bool(self.frames) and self.frames[-1].function in _ENTRY_POINTS
 
 
+def _announces_error(failure: Failure | None) -> bool:
+    """A lazy import of transformers or trl quotes the real error on the next line of its own message."""
+    return bool(failure and failure.message and failure.message[-1].endswith("see its traceback):"))
+
+
 class FailureReader:
     def __init__(self) -> None:
         self.failures: list[Failure] = []
@@ -163,7 +168,8 @@ class FailureReader:
             self._chained[process] = latest
             return None
         ends_traceback = unfinished and unfinished.frames and _ANY_EXCEPTION.match(text)
-        if ends_traceback or _EXCEPTION.match(text) or (has_keyword and _FATAL_LINE.search(text)):
+        is_fatal = has_keyword and _FATAL_LINE.search(text) and not _announces_error(latest)
+        if ends_traceback or _EXCEPTION.match(text) or is_fatal:
             failure = unfinished or self._begin(line)
             failure.error, failure.progress_before = line, self.progress
             failure.message.append(text)

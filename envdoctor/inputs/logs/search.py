@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 
 from ahocorasick_rs import AhoCorasick, Implementation
 
 from envdoctor.knowledge.rule import GAP
+
+_CALL = re.compile(r"\w+\(\)")
 
 
 class SignatureSearch:
@@ -24,7 +27,7 @@ class SignatureSearch:
             signature
             for anchor in dict.fromkeys(anchors)
             for signature, parts in self._by_anchor[anchor].items()
-            if len(parts) == 1 or _in_order(parts, text)
+            if _in_order(parts, text)
         ]
 
 
@@ -32,6 +35,9 @@ def _in_order(parts: list[str], text: str) -> bool:
     position = 0
     for part in parts:
         position = text.find(part, position)
+        # `get_batch()` is not the function that `_own_get_batch()` names.
+        while position > 0 and text[position - 1] == "_" and _CALL.match(part):
+            position = text.find(part, position + 1)
         if position < 0:
             return False
         position += len(part)

@@ -155,3 +155,27 @@ def test_no_release_of_the_day_is_given_for_a_caller_older_than_the_matrix(triag
 def test_names_of_the_lower_layers_give_pins(triage, traceback, error, installed, pin):
     log = traceback(error if "Error" in error else f"ImportError: {error}", "tuner/run.py:<module>")
     assert pin in triage(log, **installed).findings[0].pins[0]
+
+
+def test_an_argument_that_the_provider_only_forwards_is_blamed_on_its_caller(triage, traceback):
+    error = "TypeError: EngineArgs.__init__() got an unexpected keyword argument 'worker_extension_cls'"
+    log = traceback(error, "trl/scripts/vllm_serve.py:main", "vllm/entrypoints/llm.py:__init__")
+    first = triage(log, trl="0.17.0", vllm="0.7.3").findings[0]
+    assert first.message.startswith("trl 0.17.0 needs the argument worker_extension_cls")
+    assert first.subjects == ("trl", "vllm")
+
+
+def test_the_error_that_a_lazy_import_quotes_is_its_cause(triage):
+    log = (
+        "RuntimeError: Failed to import trl.trainer.grpo_trainer because of the following error"
+        " (look up to see its traceback):\nNo module named 'mergekit'\n"
+    )
+    findings = triage(log, trl="0.22.2", transformers="5.6.0", ms_swift="4.1.3").findings
+    assert (findings[0].rule, findings[0].severity) == ("trl-package-check-tuple-in-framework", "error")
+
+
+@pytest.mark.parametrize(("owner", "matches"), [("DPOTrainer.", True), ("_other_", False)])
+def test_a_signature_names_a_whole_function(triage, owner, matches):
+    log = f"TypeError: {owner}get_batch_samples() takes 3 positional arguments but 4 were given\n"
+    rules = [one.rule for one in triage(log, transformers="4.50.0").findings if one.severity == "error"]
+    assert ("trl-get-batch-samples-clash" in rules) == matches
