@@ -177,5 +177,9 @@ def test_the_error_that_a_lazy_import_quotes_is_its_cause(triage):
 @pytest.mark.parametrize(("owner", "matches"), [("DPOTrainer.", True), ("_other_", False)])
 def test_a_signature_names_a_whole_function(triage, owner, matches):
     log = f"TypeError: {owner}get_batch_samples() takes 3 positional arguments but 4 were given\n"
-    rules = [one.rule for one in triage(log, transformers="4.50.0").findings if one.severity == "error"]
+    rules = [
+        one.rule
+        for one in triage(log, trl="0.11.4", transformers="4.50.0").findings
+        if one.severity == "error"
+    ]
     assert ("trl-get-batch-samples-clash" in rules) == matches
