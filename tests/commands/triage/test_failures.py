@@ -285,3 +285,24 @@ def test_an_unknown_error_names_the_packages_that_are_newer_than_the_framework(
 
 def test_an_unknown_error_without_a_traceback_names_the_framework(triage):
     assert triage("IndexError: too many indices\n", trl="0.18.2").findings[0].subjects == ("trl",)
+
+
+@pytest.mark.parametrize(
+    ("line", "want"),
+    [
+        ("Map (num_proc=8):   0%|          | 0/900 [00:00<?, ? examples/s]", ["ends-in-dataset-map"]),
+        ("Map (num_proc=1):   0%|          | 0/900 [00:00<?, ? examples/s]", []),
+        ("Map (num_proc=8): 100%|##########| 900/900 [00:02<00:00, 450 examples/s]", []),
+        (
+            "[INFO|trainer.py:3993] >> Saving model checkpoint to out/checkpoint-50",
+            ["ends-in-checkpoint-save"],
+        ),
+        (
+            "[INFO] [Rank 0] [Torch] Checkpoint global_step50 is about to be saved!",
+            ["ends-in-checkpoint-save"],
+        ),
+        ("[INFO|modeling_utils.py:3725] >> Model weights saved in out/model.safetensors", []),
+    ],
+)
+def test_a_log_that_ends_in_data_preparation_or_saving(triage, line, want):
+    assert [one.rule for one in triage(f"{line}\n").findings] == want
