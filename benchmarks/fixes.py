@@ -30,9 +30,18 @@ NEEDS_URL = r"git\+|https?://|--(extra-)?index-url|--find-links|(?m:^-[fi] )"
 NAMES_INDEX = r"index-url|find-links|\[\[(tool\.uv\.)?index\]\]|\bgit *="
 # Only the imports at the top level run, because many scripts parse arguments or load a model there too.
 # A statement between two imports may fail for lack of its data or arguments.
+# Compiling takes most of an import's time, so equal files share their bytecode across environments.
 # Some releases of triton ask for a GPU's driver when a kernel is defined, so they get a stand-in.
 IMPORT = """
-import ast, contextlib, os, sys, unittest.mock
+import _imp, ast, contextlib, hashlib, importlib.machinery, marshal, os, pathlib, sys, unittest.mock
+def compile_once(loader, source, path, **_):
+    saved = pathlib.Path(os.environ["BYTECODE"], hashlib.sha1(source).hexdigest())
+    with contextlib.suppress(OSError, EOFError):
+        _imp._fix_co_filename(code := marshal.loads(saved.read_bytes()), str(path))
+        return code
+    saved.write_bytes(marshal.dumps(code := compile(source, path, "exec", dont_inherit=True)))
+    return code
+importlib.machinery.SourceFileLoader.source_to_code, sys.dont_write_bytecode = compile_once, True
 with contextlib.suppress(Exception):
     from triton.runtime.driver import driver
     driver.set_active(unittest.mock.MagicMock())
@@ -138,7 +147,8 @@ def measure(clone, commit, requirements, entry, method, work):
     if error := run(uv, "pip", "install", "-q", "--python", venv, "-r", requirements, *flags, cwd=checkout):
         return "install", error
     environment = {"PATH": f"{venv}/bin:/usr/bin:/bin", "HOME": str(work / "home"), **OFFLINE}
-    environment["PYTHONPYCACHEPREFIX"] = str(work / "bytecode")
+    (work / "bytecode").mkdir(exist_ok=True)
+    environment["BYTECODE"] = str(work / "bytecode")
     folders = list_import_folders(checkout, entry)
     error = run(venv / "bin/python", "-c", IMPORT, entry, *folders, cwd=checkout, env=environment)
     return "import" if error else "works", error
