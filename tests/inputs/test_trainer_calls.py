@@ -205,3 +205,55 @@ def test_a_script_that_corrects_the_requirements_before_it_trains(judge):
         "train.py": "from transformers import AdamW, Trainer\nTrainer().train()\n",
     }
     assert judge(files, "bash run.sh", block("pip install -r requirements.txt")) == {}
+
+
+@pytest.mark.parametrize(("entry", "is_error"), [("run_sft.py", True), ("run_dpo.py", False)])
+def test_a_script_trains_with_the_module_that_is_named_like_it(judge, entry, is_error):
+    files = {
+        entry: "from app import dpo, sft\nSTAGES[name]()",
+        "app/sft.py": f"{IMPORT}def run():\n    SFTTrainer(m, args=SFTConfig(warmup_ratio=1))",
+        "app/dpo.py": "from trl import DPOConfig, DPOTrainer\ndef run():\n    DPOTrainer(m, args=DPOConfig())",
+    }
+    assert ("error" in judge(files, f"python {entry}").values()) == is_error
+
+
+def test_code_that_runs_in_an_image_of_modal(judge):
+    code = "import modal\nimage = modal.Image.debian_slim().pip_install('trl==0.9.6')\n"
+    code += "def train():\n    from trl import setup_chat_format\n    import vllm\ntrain()\n"
+    assert judge({"train.py": code}, "python train.py") == {}
+
+
+@pytest.mark.parametrize(
+    ("install", "expected"),
+    [
+        (block("!pip install torch transformers"), None),
+        ("### On Colab" + block("pip install torch transformers"), None),
+        (block("!pip install einops") + block("pip install torch transformers"), "error"),
+        (block("cd backend") + "## More\n## Install" + block("pip install -r requirements.txt"), "error"),
+    ],
+)
+def test_where_the_steps_run(judge, install, expected):
+    files = {"main.py": "import timm", "backend/requirements.txt": "torch\ntransformers"}
+    assert judge(files, install=f"# App\n## Install\n{install}").get("code-not-installed") == expected
+
+
+@pytest.mark.parametrize(
+    ("before", "files", "expected"),
+    [
+        ("", {}, "error"),
+        ("pip freeze > requirements.txt", {}, None),
+        ("", {"a/b/requirements.txt": "torch"}, None),
+    ],
+)
+def test_a_list_of_packages_that_the_repository_lacks(judge, before, files, expected):
+    install = "# App\n## Install" + block(before, "pip install -r requirements.txt")
+    assert (
+        judge({".git/HEAD": "", "main.py": "import trl", **files}, install=install).get("invalid-requirement")
+        == expected
+    )
+
+
+@pytest.mark.parametrize(("remark", "expected"), [("", "error"), ("Start from our Docker image.", "warning")])
+def test_the_one_list_of_a_readme_without_install_steps(judge, remark, expected):
+    files = {"requirements.txt": "torch\ntransformers", "main.py": "import timm"}
+    assert judge(files, install=f"# App\n{remark}\n")["code-not-installed"] == expected

@@ -132,13 +132,24 @@ def check_stacks(
         findings += kept
         ignored += silenced
     return Report(
-        tuple(sort_findings(merge_repeats(findings), matrix)),
+        tuple(sort_findings(merge_repeats(_drop_milder(findings)), matrix)),
         tuple(dict.fromkeys(unchecked)),
         tuple(checked),
         tuple(merge_repeats(ignored)),
         tuple(plans),
         tuple(summarize(case[0][0], verdict[0]) for case, verdict in zip(cases, verdicts, strict=True)),
     )
+
+
+def _drop_milder(findings: list[Finding]) -> list[Finding]:
+    """Leaves out a warning about a keyword that gives an error on another stack."""
+    errors = {place[:2] for each in findings if each.severity == "error" for place in each.locations}
+    return [
+        each
+        for each in findings
+        if (each.rule, each.severity) != ("code-unexpected-keyword", "warning")
+        or not errors.issuperset(place[:2] for place in each.locations)
+    ]
 
 
 def check_stack(facts: Facts, matrix: Matrix, config: Config = _NO_CONFIG) -> Report:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from envdoctor.inputs.code.collect import CodeCollector
@@ -35,6 +35,13 @@ def _unpair(use: CodeUse) -> CodeUse:
     return use._replace(
         reach="unpaired", certainty=least_certain(use.certainty, "guarded" if is_remote else "always")
     )
+
+
+def _unpair_files(code: Code, paths: set[str], roots: Container[str]) -> Code:
+    uses = (
+        _unpair(use) if use.location.path in paths and use.target.root in roots else use for use in code.uses
+    )
+    return code._replace(uses=tuple(uses))
 
 
 class CodeAssigner:
@@ -141,22 +148,20 @@ class CodeAssigner:
             if len({frozenset(each[name]) for each in requests if name in each}) > 1
         )
 
+    def _list_paths(self, entries: Iterable[PythonFile]) -> set[str]:
+        return {file.path for entry in entries for file in self._collector.list_reached(entry)}
+
     def _collect_code(self, pins: str, launches: tuple[CodeLaunch, ...]) -> Code:
         scripts, unreached = self._list_served(pins)
         started = [*self._named, *(self._repository.open(each.path) for each in launches if each.path)]
         code = self._collector.collect([*started, *scripts], unreached, launches)
         if disputed := self._list_disputed(pins):
             # A file that nothing launches may be meant for one of the other stacks.
-            others = {file.path for entry in scripts for file in self._collector.list_reached(entry)}
-            others.update(file.path for file in unreached)
-            others.difference_update(
-                file.path for entry in started for file in self._collector.list_reached(entry)
-            )
-            uses = (
-                _unpair(use) if use.location.path in others and use.target.root in disputed else use
-                for use in code.uses
-            )
-            code = code._replace(uses=tuple(uses))
+            others = self._list_paths(scripts).union(file.path for file in unreached)
+            code = _unpair_files(code, others - self._list_paths(started), disputed)
+        if remote := [file for file in (*started, *scripts) if file.runs_elsewhere]:
+            local = self._list_paths(file for file in (*started, *scripts) if file not in remote)
+            code = _unpair_files(code, self._list_paths(remote) - local, list_indexed_packages())
         return code._replace(
             is_partial=self._changed is not None and pins not in self._affected,
             requested=self._requested,

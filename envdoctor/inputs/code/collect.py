@@ -16,7 +16,7 @@ from envdoctor.inputs.code.files import ImportLine, PythonFile, Repository
 from envdoctor.inputs.code.guards import least_certain
 from envdoctor.inputs.code.options import list_option_uses
 from envdoctor.inputs.code.scanner import Scanner
-from envdoctor.inputs.code.trainers import list_unavoidable
+from envdoctor.inputs.code.trainers import list_unavoidable, select_by_method
 from envdoctor.inputs.code.values import OwnParser
 from envdoctor.knowledge.api_index import list_indexed_packages, list_rewritten_packages
 from envdoctor.knowledge.frameworks import load_packages
@@ -154,7 +154,8 @@ class CodeCollector:
 
     def _find_unavoidable(self, entry: PythonFile) -> list[CodeUse]:
         """None count if it can also train with a loop of its own, or with a class that it picks at run time."""
-        scans = {file: self._scanner.scan(file) for file in self.list_reached(entry)}
+        files = select_by_method(entry, self.list_reached(entry), self._scanner.scan)
+        scans = {file: self._scanner.scan(file) for file in files}
         if any(
             ".backward(" in file.text or scan.dynamic & {"transformers", "trl"}
             for file, scan in scans.items()
@@ -174,7 +175,7 @@ class CodeCollector:
         words = self._list_words(file) if reach != "unreached" else frozenset()
         required: dict[str, Location] = {}
         started = [file, *(self._list_needed(file) if trains else ())] if reach == "entry" else []
-        for each in reversed(self._follow_imports(started, "always")):
+        for each in reversed(self._follow_imports([] if file.runs_elsewhere else started, "always")):
             required |= self._list_required(each)
         dynamic = self._scanner.scan(file).dynamic
         return CodeFile(reach, self._list_packages(file), dynamic, words, reaches, tuple(required.items()))

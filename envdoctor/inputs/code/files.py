@@ -82,6 +82,14 @@ class PythonFile:
                 yield ImportLine(name, "", alias or name.partition(".")[0], match.start(), is_nested, False)
 
     @functools.cached_property
+    def runs_elsewhere(self) -> bool:
+        """Whether it sends its functions to Modal, in an image that has its own packages."""
+        return (
+            "modal" in self.text
+            and re.search(r"\bImage\.(debian_slim|from_|micromamba)", self.text) is not None
+        )
+
+    @functools.cached_property
     def is_training_script(self) -> bool:
         """Whether people start it to train, as opposed to a module that only defines things."""
         if (

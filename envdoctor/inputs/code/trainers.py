@@ -2,13 +2,29 @@
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
+from envdoctor.inputs.code.files import PythonFile
+from envdoctor.inputs.code.scanner import FileScan
 from envdoctor.model.code import CodeUse
 
 _ARGUMENTS = re.compile(r"transformers\..*TrainingArguments|trl\..*(?<!Model)Config")
 _TRAINER = re.compile(r"(transformers|trl)\..*Trainer")
+_METHOD = re.compile(r"(?<![a-z])(sft|dpo|grpo|ppo|kto|orpo|reward)(?![a-z])")
+
+
+def select_by_method(
+    entry: PythonFile, files: Collection[PythonFile], scan: Callable[[PythonFile], FileScan]
+) -> Collection[PythonFile]:
+    """Of several modules that train, train_sft.py uses the one that is named after SFT too."""
+    wanted, *others = _METHOD.findall(os.path.basename(entry.path)) or [""]
+    methods = {file: set(_METHOD.findall(os.path.basename(file.path))) for file in files}
+    named = (use for file in files if wanted in methods[file] for use, _ in scan(file).uses)
+    if others or not any(use.kind == "call" and _TRAINER.fullmatch(use.target.dotted) for use in named):
+        return files
+    return [file for file in files if wanted in methods[file] or not methods[file]]
 
 
 def list_unavoidable(uses: Sequence[CodeUse]) -> Iterator[CodeUse]:

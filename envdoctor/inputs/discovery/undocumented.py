@@ -18,6 +18,7 @@ from envdoctor.knowledge.frameworks import load_packages
 from envdoctor.model.facts import Facts, Location, Requirement, Unchecked
 
 _NOT_LED_TO = "the README does not lead there for training; name a file to check it"
+_OTHER_WAYS = r"(?i)\b(uv|conda|docker|colab|kaggle|module load)\b|(install|安装).*(torch|flash)"
 _PACKAGE_FILES = ("requirements", "project", "lock", "pipfile", "yaml")
 
 
@@ -171,7 +172,7 @@ class _Rater:
         if document.kind == "project" and os.sep not in name and manual.installs_by_name:
             return self._mark_extras(_mark_published(document))
         if self._is_installed(name, document):
-            return self._mark_extras(document)
+            return self._mark_extras(_install_with_pip(document) if self._is_only_way(name) else document)
         if self._has_training and os.path.abspath(document.path).startswith(self._copies):
             return None
         if name in manual.side | manual.named or (name == "Dockerfile" and "docker" in manual.text.lower()):
@@ -204,6 +205,15 @@ class _Rater:
             return is_for_training or os.path.realpath(document.path) in self._used or self._trains_on(name)
         # With no install steps, the reader takes the list of packages that is next to the training code.
         return not self._has_install and document.kind in _PACKAGE_FILES and self._serves(name)
+
+    def _is_only_way(self, name: str) -> bool:
+        """The README trains but says nothing of an install, and this is the one list of packages."""
+        lists = [path for path, each in self._documents.items() if each.stacks]
+        return (
+            self._has_training
+            and lists == [name] == ["requirements.txt"]
+            and not re.search(_OTHER_WAYS, self._manual.text)
+        )
 
     def _is_apart(self, document: Document) -> bool:
         """The README has steps that do not install it. It is offered as another way, or only as a reference."""
@@ -251,6 +261,14 @@ def _assume(document: Document, why: str, is_unused: bool) -> Document:
             for each in stacks
         )
     )
+
+
+def _install_with_pip(document: Document) -> Document:
+    """A list without torch is meant for an environment that has it."""
+    [stack] = document.stacks
+    installs = tuple(each._replace(installer=each.installer or "pip") for each in stack.installs)
+    is_whole = "torch" in find_core_requests(stack)
+    return document._replace(stacks=(stack._replace(installs=installs),)) if is_whole else document
 
 
 def _mark_published(project: Document) -> Document:

@@ -32,6 +32,7 @@ from envdoctor.model.facts import Facts, Location, Unchecked
 
 _PLACEHOLDER = r"<[A-Za-z][\w ./-]*>|(?<!\$)\{[\w -]+\}|(?<=[ =])\[[A-Za-z][\w ./-]*\]"
 _MODULE = re.compile(r"\w+(\.\w+)+(?<!\.py)")
+_MAKERS = "mkdir|unzip|tar|wget|curl|submodule|download|create|freeze|export|compile|cat"
 _ANY_FOLDER = r"(?i).*(path|your|this|repo|project).*|\.\.|~"
 
 _Placed = tuple[Snippet, Step]
@@ -230,13 +231,34 @@ class _GuideFiles(ScriptFiles):
                 return posixpath.join(".", *parts[end:]).removeprefix("./")
         if "/" in path.strip("./") and self._exists(path):
             return posixpath.normpath(path)
+        if re.fullmatch(r"requirements[\w.-]*\.txt", full):
+            inner = glob.glob(f"*/{full}", root_dir=self._root or ".")
+            is_entered = len(inner) == 1 and f"cd {posixpath.dirname(inner[0])}" in self._text
+            return inner[0] if is_entered else full
         is_folder = full == path.rstrip("/") and re.fullmatch(r"\w[\w-]*", full)
         inner = glob.glob(f"*/{full}/setup.py", root_dir=self._root or ".") if is_folder else []
         return posixpath.dirname(inner[0]) if len(inner) == 1 else full
 
+    def is_lost(self, path: str) -> bool:
+        """The README installs a list that the repository has nowhere, and that no step brings."""
+        is_whole = (
+            os.path.exists(os.path.join(self._root, ".git")) and os.path.dirname(self.path) == self._root
+        )
+        if (
+            path != "requirements.txt"
+            or self.cwd != "."
+            or self.clones
+            or not is_whole
+            or self._is_made(path)
+        ):
+            return False
+        return not any(
+            glob.glob("*/" * depth + "requirement*", root_dir=self._root or ".") for depth in range(3)
+        )
+
     def _is_made(self, folder: str) -> bool:
-        """Whether the repository or a clone has it, or the guide names it in another command that may make it."""
-        makes = rf"(?m)\b(mkdir|unzip|tar|wget|curl|submodule|download)\b.*{re.escape(folder)}"
+        """Whether the repository or a clone has this file or folder, or the guide may make it."""
+        makes = rf"(?i)\b({_MAKERS})\b.*{re.escape(folder)}"
         is_known = self._exists(folder) or folder in self.clones or self.resolve(folder) != folder
         return is_known or bool(
             re.search(makes, self._text + reread_text(os.path.join(self._root, ".gitmodules")))

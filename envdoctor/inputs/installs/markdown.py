@@ -67,6 +67,7 @@ class Snippet(NamedTuple):
     option: int  # the line of the text that makes it optional or an alternative; 0 if there is none
     task: Task
     is_inline: bool = False
+    is_hosted: bool = False  # it is for a notebook's host, which has packages of its own
 
 
 def is_side_task(name: str) -> bool:
@@ -123,6 +124,14 @@ def find_installs(text: str, is_rst: bool) -> list[Snippet]:
     found = list(_scan(text, is_rst, _COMMAND))
     shown = [each for each in found if each.is_install_section or not each.is_inline]
     shown = shown if any(may_install(each.text) for each in shown) else found
+    local = [each for each in shown if not each.is_hosted]
+    if any(may_install(each.text) for each in local):
+        shown = local
+    elif hosted := next((each for each in shown if each.is_hosted), None):
+        return [
+            hosted._replace(text="docker pull"),
+            *shown,
+        ]  # The host's packages are as unknown as an image's.
     if any(re.search(r"install.*torch", each.text, re.S) for each in shown):
         return shown
     return sorted([*_find_torch_step(text, shown), *shown], key=lambda each: each.line)
@@ -154,7 +163,9 @@ def _scan(text: str, is_rst: bool, command: re.Pattern[str]) -> Iterator[Snippet
             remark, remark_line = code, number
         elif is_code and command.match(code):
             remarks = [(remark, remark_line), (code.partition(" #")[2], number)]
-            yield from outline.place(code, number, lead, remarks)
+            placed = outline.place(code, number, lead, remarks)
+            is_cell = line.lstrip().startswith(("!", "%"))
+            yield from (each._replace(is_hosted=True) if is_cell else each for each in placed)
         elif not in_fence and code and not code.startswith(".. "):
             lead, remark = (line, number), ""
             for inline in re.finditer(r"`+([^`]+)`", line):
@@ -213,4 +224,6 @@ class _Outline:
         options = [number for text, number in titles[1:] if re.search(_OPTIONAL_TITLE, text)]
         options += [number for text, number in (*titles[1:], lead) if re.search(_OPTIONAL, text)]
         options += [number for text, number in remarks if re.match(_OPTIONAL_REMARK, text)]
-        yield Snippet(code, line, self._section, self._is_install, options[0] if options else 0, self.task)
+        is_hosted = any(re.search(r"(?i)\b(colab|kaggle)\b(?!.*local)", text) for text, _ in titles[1:][-1:])
+        option = options[0] if options else 0
+        yield Snippet(code, line, self._section, self._is_install, option, self.task, is_hosted=is_hosted)

@@ -198,6 +198,8 @@ class InstallRequest:
         if word.text.endswith(PROJECT_FILES):
             return self.read_project(os.path.dirname(word.text) or ".")
         found = self.files.find(word.text)
+        if not found and self.files.is_lost(word.text):
+            return self.reader.refuse(f"the repository has no {word.text}", self.locate(word))
         return (
             expand_local_projects(self.reader.read(found), self.reader, self.installer)
             if found

@@ -96,6 +96,10 @@ class ScriptFiles:
                     return candidate
         return None
 
+    def is_lost(self, path: str) -> bool:
+        """Whether a file that was not found is sure to be missing when the command runs."""
+        return False
+
     def search(self, name: str) -> str | None:
         """As `find`, but also tries every folder that the script may be started from, whatever its `cd` did."""
         if self.clone_of(name) or self.resolve(name) in self.edited:
