@@ -265,7 +265,20 @@ class InstallStep:
         is_certain = all(self._source(name).is_known for name in found.subjects) and not self._may_fit_older(
             found
         )
-        return found._replace(max_severity="error" if is_certain else "warning")
+        return found._replace(
+            max_severity="error" if is_certain else "warning", fix=self._name_other_indexes()
+        )
+
+    def _name_other_indexes(self) -> str:
+        """The advice for a pinned torch that the chosen index of PyTorch does not have."""
+        pin, source = self.pins.get("torch"), self._source("torch")
+        version, held = (pin and pinned_version(pin)) or "", self._matrix.hardware.indexes["torch"]
+        builds = [
+            build for build, releases in held.items() if version and versions.satisfies(version, releases)
+        ]
+        if not (builds and source.is_only and source.build in held) or source.build in builds:
+            return ""
+        return f"Use PyTorch's {' or '.join(builds)} index, which has torch {version}."
 
     def _may_fit_older(self, conflict: Observation) -> bool:
         """Whether an installer would also try releases that `_list_roots` left out."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from envdoctor.knowledge import versions
-from envdoctor.knowledge.catalog import PYTHONS, Platform
+from envdoctor.knowledge.catalog import PYTHONS, Catalog, Platform
 from envdoctor.knowledge.hardware import cuda_of_local
 from envdoctor.knowledge.loader import Matrix
 from envdoctor.knowledge.markers import applies
@@ -321,9 +321,9 @@ class _Prediction:
 
     def _record(self, step: InstallStep, chosen: Terms) -> None:
         catalogs = step.candidates.catalogs
-        unread = (name for name, choice in chosen.items() if choice & choices_of(catalogs[name].unread))
+        unread = [name for name, choice in chosen.items() if choice & choices_of(catalogs[name].unread)]
         self._has_unknown_limits |= any(map(self._limits_others, unread))
-        limited = self._capped
+        limited = self._capped.union(*(self._list_capped(catalogs[name]) for name in unread))
         if self._has_unknown_limits:
             limited = limited.union(self._matrix.policy["stack"], self._matrix.policy["often_limited"])
         guessed = step.disputed | step.find_affected(chosen, step.list_unbounded(chosen, limited))
@@ -335,6 +335,14 @@ class _Prediction:
         for package in packages:
             self._has_unpinned |= package.basis != "stated" and package.name in self._matrix.packages
             self._packages[package.name] = package
+
+    def _list_capped(self, catalog: Catalog) -> list[str]:
+        """A release that was not read most likely limits the same packages as the oldest one that was."""
+        read = catalog.everything & ~catalog.unread
+        needs = (
+            catalog.needs((read & -read).bit_length() - 1, self._platform, with_extras=False) if read else ()
+        )
+        return [need.name for need in needs if has_upper_bound(need.specifier)]
 
     def _check_pins(self, step: InstallStep, chosen: Terms | None) -> None:
         for name, pin in step.pins.items():

@@ -18,6 +18,7 @@ from envdoctor.rules.builds import is_index_build
 from envdoctor.wording import format_list
 
 _MOST_LINES = 4
+_SUBJECT = "{name}"  # in a cause that several packages share
 
 
 class Refusal(NamedTuple):
@@ -37,7 +38,7 @@ def find_refusal(one: Requirement, install: Install, platform: Platform, matrix:
     source = find_source(one.name, install, matrix.hardware.indexes)
     if (row := table["absent"].get(one.name)) and (row.get("is_never_installed") or not source.may_hold_more):
         if install.installer != "conda":
-            return Refusal(f"{one.name} {row['why']}", _word_fix(row), row.get("is_never_installed", False))
+            return Refusal(f"{_SUBJECT} {row['why']}", _word_fix(row), row.get("is_never_installed", False))
     if source.may_hold_more or not source.is_known:
         return None
     local = versions.local(pin)
@@ -144,7 +145,7 @@ def report_refusal(refusal: Refusal, lines: Sequence[Requirement], *, is_certain
         f"{format_list([one.spelled for one in lines], most=_MOST_LINES)} cannot be installed",
         tuple(dict.fromkeys(one.name for one in lines)),
         tuple(one.origin for one in lines[:_MOST_LINES] if one.origin),
-        refusal.why,
+        refusal.why.replace(_SUBJECT, "Each of these" if lines[1:] else lines[0].name),
         refusal.fix,
         "error" if is_certain else "warning",
     )

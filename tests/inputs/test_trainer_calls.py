@@ -255,5 +255,10 @@ def test_a_list_of_packages_that_the_repository_lacks(judge, before, files, expe
 
 @pytest.mark.parametrize(("remark", "expected"), [("", "error"), ("Start from our Docker image.", "warning")])
 def test_the_one_list_of_a_readme_without_install_steps(judge, remark, expected):
-    files = {"requirements.txt": "torch\ntransformers", "main.py": "import timm"}
-    assert judge(files, install=f"# App\n{remark}\n")["code-not-installed"] == expected
+    files = {"requirements.txt": "torch\ntransformers", "train.py": "import timm"}
+    assert judge(files, "python train.py", f"# App\n{remark}\n")["code-not-installed"] == expected
+
+
+def test_dpo_with_plain_arguments(judge):
+    code = "import transformers, trl\ntrl.DPOTrainer(model, args=transformers.TrainingArguments()).train()"
+    assert judge({"main.py": code}) == {"trl-dpo-needs-own-config": "error"}
