@@ -29,7 +29,8 @@ _SYMPTOM = re.compile(
 )
 # These are common in comments that explain ordinary code, so only commit subjects are searched for them.
 _SUBJECT_SYMPTOM = re.compile(
-    r"\b(mismatch\w*|misalign\w*|leak\w*|timeout|ignored|precision)\b", re.IGNORECASE
+    r"\b(mismatch\w*|misalign\w*|leak\w*|timeout|ignored|precision|oom|out.of.memory|roll.?back)\b",
+    re.IGNORECASE,
 )
 _TRAINING_FIX = re.compile(
     r"(fix|correct).*(\b|_)(loss|grad\w*|advantages?|rewards?|logp\w*|log_prob\w*|kl|labels?|mask\w*|position\w*"

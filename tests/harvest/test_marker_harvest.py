@@ -93,6 +93,7 @@ def test_candidates_are_the_likely_fixes_that_no_rule_covers(tmp_path, capsys):
     bump = commit("Release", '__version__ = "1.1.dev0"\n')
     git("tag", "v1")
     for subject in (
+        "Avoid an OOM in the backward pass (#4)",
         "Fix the use of ref_log_prob_size (#5)",
         "Avoid a mismatch of the rollout weights (#6)",
         "Fix a hang in eval (#7)",
@@ -110,9 +111,10 @@ def test_candidates_are_the_likely_fixes_that_no_rule_covers(tmp_path, capsys):
     folders = ["--matrix", tmp_path, "--sources", tmp_path / "sources", "--clones", tmp_path / "clones"]
     assert candidates.main(["trl", "--offline", "--since", "2026-01-01", *map(str, folders)]) == 0
     listed = [line for line in capsys.readouterr().out.splitlines() if line.startswith("- ")]
-    assert len(listed) == 5
+    assert len(listed) == 6
     assert "only changes the version number" in listed[0]
     assert listed[1].endswith("`Fix a hang in eval (#7)`")
     assert "(#6)" in listed[2]
     assert "(#5)" in listed[3]
-    assert listed[4] == "- `trl/a.py`: `Without this, the loss is NaN.`"
+    assert "(#4)" in listed[4]
+    assert listed[5] == "- `trl/a.py`: `Without this, the loss is NaN.`"
