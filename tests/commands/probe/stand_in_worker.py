@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -101,13 +102,20 @@ def trial_helper(reporter, spec, **_):
         "logged_norm_ratio": 0,
         "logged_loss_ratio": 0,
         "worst_error": 1 - scale,
+        "is_unchanged": False,
     }
     reporter.send_data(**{"update 1": json.dumps(update)}, compared=1, resumed="{}")
 
 
-def trial_rank(reporter, spec, **_):
+def trial_rank(reporter, spec, rank, **_):
     how = trial_fault(spec)
     reporter.begin("set-up" if how == "refuse" else "training")
+    if how == "mismatch" and rank:
+        raise TracedError("RuntimeError: [gloo/transport/tcp/pair.cc:538] Read error")
+    if how == "mismatch":
+        time.sleep(0.2)
+        os.write(2, b"  what():  [enforce fail at pair.cc:456] op.preamble.length <= op.nbytes. 96 vs 8\n")
+        os.kill(os.getpid(), signal.SIGKILL)
     if how in ("crash", "refuse"):
         frame = '  File "/lib/transformers/trainer.py", line 3, in train'
         raise TracedError(

@@ -15,8 +15,8 @@ def probe(cluster, tmp_path, monkeypatch):
     (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 3}}')
     (tmp_path / "train.sh").write_text(SCRIPT)
 
-    def probe(how=None, when="", nodes=1, packages=PACKAGES):
-        script = {"gpus": 1, "packages": packages, "trial": how, "when": when}
+    def probe(how=None, when="", nodes=1, packages=PACKAGES, gpus=1):
+        script = {"gpus": gpus, "packages": packages, "trial": how, "when": when}
         return cluster.run(*[script] * nodes, jobs=read_stacks(["train.sh"])[0].jobs, timeout=2)
 
     return probe
@@ -41,6 +41,11 @@ def test_a_fault_without_a_trigger_blames_the_packages(probe):
     (found,) = probe("crash").observations
     assert (found.rule_id, "the installed packages cause it" in found.detail) == ("trial-crash", True)
     assert "hunter2" not in repr(found)
+
+
+def test_collectives_of_different_sizes_are_a_hang_although_gloo_stops(probe):
+    (found,) = probe("mismatch").observations
+    assert (found.rule_id, "different collectives" in found.summary) == ("trial-hang", True)
 
 
 def test_a_hang_that_needs_unusual_data_is_a_warning(probe):
@@ -68,6 +73,13 @@ def test_an_unknown_setting_can_be_the_trigger_of_a_hang(probe, tmp_path):
     (tmp_path / "train.sh").write_text(f"{SCRIPT} --ld_alpha 0.5")
     (found,) = probe("hang", "ld_alpha").observations
     assert found.rule_id == "trial-hang" and "only with --ld_alpha 0.5" in found.detail
+
+
+@pytest.mark.parametrize(("gpus", "rules"), [(0, []), (1, ["trial-crash"])])
+def test_a_crash_of_a_release_that_needs_a_gpu_is_unchecked_on_the_cpu(probe, tmp_path, gpus, rules):
+    (tmp_path / "train.sh").write_text("trl sft")
+    outcome = probe("crash", packages=PACKAGES | {"trl": "1.15.0"}, gpus=gpus)
+    assert [each.rule_id for each in outcome.observations] == rules
 
 
 def test_a_missing_package_is_unchecked(probe):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import re
 import tempfile
 from collections.abc import Collection, Sequence
 
@@ -22,6 +23,7 @@ from envdoctor.model.keys import FLAG, Key
 from envdoctor.wording import format_count, format_list
 
 _MAX_SIDE_BY_SIDE = 4
+_GPU_WORDS = re.compile(r"(?i)\b(cuda|gpus?|nvidia|triton|torch\.cpu)\b")
 _DATA_SWITCHES = (plans.MASKS, plans.MIXED_IMAGES, plans.SHORT_WINDOW, plans.CONVERSATIONS, plans.IDLE_EXPERT)
 
 
@@ -91,9 +93,14 @@ class _JobTrial:
             return verdict
         first = verdict.faults[0]
         sure = [each for each in verdict.faults if each.is_always_wrong and each.severity == "error"]
-        if sure or (first.log and self._find_known_fault(first)):
-            return verdict._replace(faults=sure or [first])
-        self.off, names = self.off + unknown, ", ".join(key.partition(".")[2] for key in unknown)
+        names = ", ".join(key.partition(".")[2] for key in unknown)
+        if kept := sure or ([first] if first.log and self._find_known_fault(first) else []):
+            if others := "; ".join(each.summary for each in verdict.faults if each not in kept):
+                self.outcome.add_unchecked(
+                    names, f"the reference does not know these settings. With them: {others}"
+                )
+            return verdict._replace(faults=kept)
+        self.off += unknown
         self.outcome.show_progress(f"trying again without {names}")
         second = await TrialAttempt(self.group, self.number, self.plan, self.off, resumes).run()
         remaining = [each.rule_id for each in second.faults]
@@ -150,6 +157,9 @@ class _JobTrial:
 
     def _doubt(self, fault: Fault, trigger: Switch | None, known: Finding | None, always: bool) -> str:
         """Why the trial itself may be the cause."""
+        is_gpu_code = self.plan.entry.get("only_gpu") or _GPU_WORDS.search(fault.summary)
+        if fault.rule_id == "trial-crash" and not self.plan.on_gpu and is_gpu_code:
+            return "this code may need a GPU"
         if known and fault.rule_id == "trial-crash":
             return ""
         if trigger and trigger.key == plans.ARCHITECTURE and (fault.log or not fault.is_certain):

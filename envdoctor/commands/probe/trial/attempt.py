@@ -22,6 +22,8 @@ from envdoctor.wording import format_list
 _STEP_SECONDS = 20  # for one micro-batch; time in which a rank moves or compiles is added
 _GRACE_SECONDS = 1.0
 _OWN_STEPS = ("start", "store", "store handshake", "wait", "recording", "build", "comparison")
+_PEER_GONE = re.compile(r"gloo.*(Read error|Connection (closed|reset))")  # follows from another rank's fault
+_OTHER_SIZE = re.compile(r"op\.preamble\.length")
 _FRAME = re.compile(r'File "[^"]*?([^"/]+/[^"/]+)", line (\d+),? in (\S+)')
 
 
@@ -117,9 +119,8 @@ class TrialAttempt:
         await self.group.wait(runs, settings.timeout or _STEP_SECONDS, "the trial", has_ended)
         if result in helpers[0].data:
             return None
-        failed = sorted(
-            (run for run in runs if run.state in ("failed", "died", "skipped")), key=_get_last_event
-        )
+        failed = [run for run in runs if run.state in ("failed", "died", "skipped")]
+        failed.sort(key=lambda run: (bool(_PEER_GONE.search(run.text)), run.last_event))
         if failed and (failed[0] in helpers or failed[0].state == "skipped" or failed[0].step in _OWN_STEPS):
             return f"the trial could not run: {summarise_error(failed[0].text.splitlines()[-1])}"
         if failed:
@@ -129,16 +130,17 @@ class TrialAttempt:
         return _describe_hang([run for run in ranks if run.state == "stalled"])
 
 
-def _get_last_event(run: TaskRun) -> float:
-    return run.last_event
-
-
 def _describe_frame(frame: Sequence[str]) -> str:
     return f"{frame[2]} ({frame[0]}:{frame[1]})"
 
 
 def _describe_crash(run: TaskRun) -> Fault:
     during = "crashes" if run.step == "training" else f"crashes during {run.step}"
+    if _OTHER_SIZE.search(run.text):
+        detail = "Gloo stopped because their sizes differ. NCCL does not compare sizes, so on a GPU the job can hang."
+        return Fault(
+            "trial-hang", "runs different collectives on different ranks", detail, is_always_wrong=True
+        )
     if run.state == "died":
         return Fault("trial-crash", f"{during}: {run.name} {run.text}", is_certain=run.step != "set-up")
     frames = _FRAME.findall(run.text)

@@ -49,6 +49,9 @@ def build_spec(plan: TrialPlan, off: Collection[str], resumes: bool) -> Table:
         "text_field": "text" if get_value(plan.job, FLAG("dataset_text_field")) == "text" else "content",
         "masks_prompt": entry["masks_prompt"] and flags.get("completion_only_loss") is not False,
         "trains_end": entry.get("trains_end", entry["masks_prompt"]),
+        "trains_history": entry.get("trains_history")
+        and not (flags.get("mask_history") or flags.get("loss_scale") == "last_round"),
+        "trainer_settings": common["trainer_settings"],
         "shuffles": not any(value is False for name, value in flags.items() if "shuffle" in name),
         "has_experts": plans.has_experts(plan),
         "idle_expert": plans.has_experts(plan) and plans.IDLE_EXPERT not in off,
@@ -75,6 +78,7 @@ def build_spec(plan: TrialPlan, off: Collection[str], resumes: bool) -> Table:
     _add_sharding(spec, settings, flags)
     _add_balance(spec, plan, flags)
     _add_trained_parts(spec, flags)
+    spec["adapted"] = _select_adapted(spec, flags) if spec["lora"] else ""
     return spec
 
 
@@ -88,7 +92,8 @@ def _choose_sizes(plan: TrialPlan, settings: Mapping[str, Value], off: Collectio
     sharing = 2 if plans.list_splits(settings) else 1
     rows = ranks // sharing * batch * (2 * accumulation + last_window)
     group = 4 if ranks // sharing % 2 == 0 else 2  # so that a group of GRPO lies on two ranks
-    samples = rows * _PACKED if packs else rows // group if plan.method == "grpo" else rows
+    repeats = group if plan.method == "grpo" and plan.entry.get("repeats_prompts", True) else 1
+    samples = rows * _PACKED if packs else rows // repeats
     sizes = {"ranks": ranks, "accumulation": accumulation, "batch": batch, "group": group}
     return {**sizes, "samples": samples, "packs": packs, "sharing": sharing}
 
@@ -239,11 +244,14 @@ def _choose_tuner(plan: TrialPlan) -> str:
 def _add_balance(spec: Table, plan: TrialPlan, flags: Mapping[str, Value]) -> None:
     """`balance` is the weight of the routers' loss, which is raised so that it shows."""
     table = load_tables()["common"]["balance"]
-    names = [name for name in table["flags"] if flags.get(name)]
-    in_config = spec["model"].get("text_config", spec["model"]).get("output_router_logits")
+    by_default = plan.entry.get("balanced_by") if spec["has_experts"] else None
+    names = [name for name in table["flags"] if flags.get(name, name == by_default)]
+    config = spec["model"].get("text_config", spec["model"])
+    in_config = config.get("output_router_logits")
     in_config = bool(in_config or get_value(plan.job, FLAG("model_init_kwargs.output_router_logits")))
     is_off = any(flags.get(name) == 0 for name in table["flags"])
-    is_on = names or (in_config and not is_off and spec["driver"] in ("trainer", "trl"))
+    uses_config = in_config or (by_default == "config" and config.get("router_aux_loss_coef") != 0)
+    is_on = names or (uses_config and not is_off and spec["driver"] in ("trainer", "trl"))
     spec["balance"] = table["weight"] if is_on and spec["model"] != spec["default_model"] else 0
     spec["balance_config"] = {"router_aux_loss_coef": spec["balance"], "output_router_logits": in_config}
     spec["arguments"] |= dict.fromkeys(names, spec["balance"])
@@ -266,6 +274,18 @@ def _add_trained_parts(spec: Table, flags: Mapping[str, Value]) -> None:
         "trl",
     ):
         spec["trained_parts"]["routed experts"] = True
+
+
+def _select_adapted(spec: Table, flags: Mapping[str, Value]) -> str:
+    """A pattern for layers that must have an adapter. It is empty if more than their names decides that."""
+    table = load_tables()["common"]["lora"]
+    given = {**spec["lora"], **flags}
+    if any(value and matches(table["narrowed_by"], name) for name, value in given.items()):
+        return ""
+    targets = flags.get("target_modules") or flags.get("lora_target") or spec["lora_targets"] or "all"
+    words = re.split(r"[ ,]+", str(targets))
+    names = [name for name in table["usual_targets"] if {name, "all", "all-linear"} & {*words}]
+    return f"{table['language_layers']}({'|'.join(names)})" if names else ""
 
 
 def _add_sharding(spec: Table, settings: Mapping[str, Value], flags: Mapping[str, Value]) -> None:

@@ -87,6 +87,8 @@ def _describe_update(update: Table, spec: Table, tolerance: float) -> Fault:
     )
     if update["norm_ratio"] < 0.01:
         return Fault("trial-wrong-update", "The weights do not change", detail)
+    if update["is_unchanged"] and not spec["has_experts"]:  # rounding can leave an expert unused
+        return Fault("trial-wrong-update", f"The optimizer does not change {update['worst_tensor']}", detail)
     if name := update.get("ignored"):
         return Fault("trial-wrong-update", f"The loss ignores {name}", detail)
     if update["error"] < min(tolerance, update["worst_error"] / 4):

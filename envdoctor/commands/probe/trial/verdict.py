@@ -15,6 +15,7 @@ _LABEL_FAULTS = {
     "cut": "Answers are cut short, or belong to another prompt",
     "answer": "Tokens of the answer are left out of the loss",
     "prompt": "The prompt is trained as if it were the answer",
+    "history": "Earlier turns of a conversation have the wrong labels",
     "end": "The end of the answer is not trained, so the model does not learn to stop",
 }
 
@@ -65,6 +66,12 @@ def _judge_trained(result: Table, spec: Table) -> Iterator[Fault]:
         if is_trained != spec["trained_parts"].get(part, is_trained):
             what = "trains the {}, which it should freeze" if is_trained else "does not train the {}"
             yield Fault("trial-wrong-update", f"The job {what.format(part)}", "", "warning")
+    if names := result["not_adapted"]:
+        detail = f"{len(names)} layers that its targets select have none, such as {names[0]}."
+        yield Fault("trial-wrong-update", "Some layers get no LoRA adapter", detail, "warning")
+    if names := result["stopped"]:
+        detail = f"{len(names)} tensors are frozen after a save or an evaluation, such as {names[0]}."
+        yield Fault("trial-wrong-update", "Some weights stop training during the run", detail)
     for name in result["moved"]:
         yield Fault("trial-wrong-update", f"The frozen weight {name} changes")
 
@@ -231,6 +238,9 @@ def _judge_resume(result: Table, spec: Table) -> Iterator[Fault]:
             "leaves out the last step of the epoch", "It was seen with an epoch that ends in a short step."
         )
         yield note._replace(rule_id="trial-short-window", severity="note")
+    elif differs == 0 and result["replays_first_epoch"]:
+        detail = "In that epoch, some samples are trained twice and others not at all."
+        yield describe("has the order of the first epoch in a later one", detail)._replace(severity="note")
     elif differs is not None and keeps_order:
         yield describe("sees other samples than an unbroken run")._replace(severity="warning")
 

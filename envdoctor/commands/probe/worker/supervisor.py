@@ -122,6 +122,7 @@ class _Task:
         self.reporter = reporter
         self.polled = time.monotonic()
         self.on_disk = self.reported_delay = 0.0
+        self.log = tempfile.TemporaryFile()  # noqa: SIM115  (it must outlive the task)
         self.pid = os.fork()
         if not self.pid:
             try:
@@ -132,20 +133,20 @@ class _Task:
     def _perform(self, work: Callable[..., None], command: dict[str, Any]) -> None:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.environ.update(command["env"])
-        with tempfile.TemporaryFile() as log:
-            os.dup2(log.fileno(), 1)
-            os.dup2(log.fileno(), 2)
-            try:
-                work(self.reporter, **command["args"])
-                self.reporter.send("done")
-            except Exception as error:
-                self.reporter.send_error(error, _first_nccl_warning(log))
+        os.dup2(self.log.fileno(), 1)
+        os.dup2(self.log.fileno(), 2)
+        try:
+            work(self.reporter, **command["args"])
+            self.reporter.send("done")
+        except Exception as error:  # NCCL's exceptions say only "unhandled system error"; its log says which
+            self.reporter.send_error(error, _find_in_log(self.log, b"NCCL WARN"))
 
     def poll(self) -> bool:
         """Whether it still runs. Its end is always announced; the probe ignores that after a result."""
         pid, status = os.waitpid(self.pid, os.WNOHANG | os.WUNTRACED)
         if pid:
-            self.reporter.send("died", _describe(status))
+            why = _find_in_log(self.log, b"what():").removeprefix("what():").strip()  # of a C++ exception
+            self.reporter.send("died", _describe(status) + (f" after {why[:300]}" if why else ""))
             return os.WIFSTOPPED(status)
         with contextlib.suppress(OSError):
             self._report_delay()
@@ -165,8 +166,8 @@ class _Task:
             self.reported_delay = self.on_disk + queued
 
 
-def _first_nccl_warning(log: IO[bytes]) -> str:
-    """NCCL's exceptions say only "unhandled system error"; its log says which."""
+def _find_in_log(log: IO[bytes], start: bytes) -> str:
+    """The first line that holds `start`, from there on."""
     log.seek(0)
-    warning = next((line for line in log if b"NCCL WARN" in line), b"")
-    return warning[warning.find(b"NCCL WARN") :].decode(errors="replace")
+    found = next((line for line in log if start in line), b"")
+    return found[found.find(start) :].decode(errors="replace")

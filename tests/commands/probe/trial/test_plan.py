@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -207,3 +208,50 @@ def test_the_form_of_the_samples_follows_the_model(plan, model, form, images):
     spec, plain = build_spec(made, (), True), build_spec(made, [plans.CONVERSATIONS], True)
     assert (type(spec["row"]["prompt"]), spec["images"]) == (form, images)
     assert (type(plain["row"]["prompt"]), plain["images"]) == (str, False)
+
+
+@pytest.mark.parametrize(
+    ("script", "adapted"),
+    [
+        ("trl sft --use_peft true", ["self_attn.q_proj", "mlp.up_proj"]),
+        ("trl sft --use_peft true --lora_target_modules q_proj v_proj", ["self_attn.q_proj"]),
+        ("llamafactory-cli train --finetuning_type lora --lora_target up_proj,k_proj", ["mlp.up_proj"]),
+        ("swift sft --freeze_llm true", []),
+        ("swift sft --target_regex '.*v_proj'", []),
+        ("swift sft --tuner_type full", []),
+    ],
+)
+def test_the_targets_of_lora_say_which_layers_must_be_adapted(plan, script, adapted):
+    pattern = build_spec(plan(script), (), True)["adapted"]
+    layers = ["self_attn.q_proj", "mlp.up_proj", "mlp.gate", "mlp.experts.0.up_proj"]
+    assert [name for name in layers if re.fullmatch(pattern, f"model.layers.1.{name}")] == adapted
+    assert not re.fullmatch(pattern, "model.vision_tower.encoder.layers.1.self_attn.q_proj")
+
+
+@pytest.mark.parametrize(
+    ("flags", "version", "weight", "argument"),
+    [
+        ("", "1.6.0", 0, None),
+        ("", "1.10.0", 1, 1),
+        ("--router_aux_loss_coef 0", "1.10.0", 0, 0),
+        ("", "1.15.0", 1, None),
+    ],
+)
+def test_a_balancing_loss_that_is_on_by_default_is_raised(plan, flags, version, weight, argument):
+    spec = build_spec(plan(f"trl sft --model_name_or_path Qwen/Qwen3-30B-A3B {flags}", trl=version), (), True)
+    assert (spec["balance"], spec["arguments"].get("router_aux_loss_coef")) == (weight, argument)
+
+
+@pytest.mark.parametrize(
+    ("script", "trains"),
+    [
+        ("swift sft", True),
+        ("swift sft --loss_scale last_round", False),
+        ("swift rlhf --rlhf_type dpo", False),
+        ("llamafactory-cli train --stage sft --mask_history true", False),
+        ("trl sft", False),
+        ("trl sft --assistant_only_loss true", True),
+    ],
+)
+def test_the_job_decides_whether_earlier_answers_are_trained(plan, script, trains):
+    assert bool(build_spec(plan(script), (), True)["trains_history"]) == trains

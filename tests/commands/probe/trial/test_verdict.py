@@ -16,6 +16,7 @@ RIGHT |= {
     "logged_loss_ratio": 1,
     "worst_tensor": "norm",
     "worst_error": 0.01,
+    "is_unchanged": False,
 }
 SCALED = RIGHT | {"error": 0.75, "norm_ratio": 0.25, "factors": [0.25] * 8}
 DROPPED = RIGHT | {"error": 0.13, "factors": [1, 0, 1, 1] * 2}
@@ -26,7 +27,10 @@ RESUMED = {
     "optimizer_error": 0,
     "is_short": [False, True],
     "same_rates": True,
+    "replays_first_epoch": False,
 }
+REPLAYED = RESUMED | {"same_samples": [False, False], "replays_first_epoch": True}
+TRAINED = {"parts": {}, "moved": [], "not_adapted": [], "stopped": []}
 GROUPS = {"groups": 8, "whole": 8, "repeating": 0, "wrong_advantages": 0, "wrong_masks": []}
 
 
@@ -53,6 +57,11 @@ def test_factors_are_put_into_words(factors, meaning):
     [
         ({"update 1": RIGHT, "update 2": SCALED}, "wrong-update", "error", "4 times too small"),
         ({"update 1": RIGHT, "update 3": SCALED | {"batches": 2}}, "short-window", "note", "short last step"),
+        ({"resumed": REPLAYED}, "wrong-resume", "note", "order of the first epoch"),
+        ({"trained": TRAINED | {"not_adapted": ["up_proj"]}}, "wrong-update", "warning", "no LoRA adapter"),
+        ({"trained": TRAINED | {"stopped": ["lora_A"]}}, "wrong-update", "error", "stop training"),
+        ({"labels": {"total": 38, "history": 5}}, "wrong-labels", "error", "Earlier turns"),
+        ({"update 1": SCALED | {"is_unchanged": True}}, "wrong-update", "error", "does not change norm"),
         ({"update 1": DROPPED}, "wrong-update", "error", "micro-batch 2 of 4 is lost"),
         ({"update 1": SCALED | {"norm_ratio": 0}}, "wrong-update", "error", "do not change"),
         ({"update 1": {"batches": 4, "finite": False}}, "wrong-update", "error", "NaN"),
@@ -84,8 +93,8 @@ def test_factors_are_put_into_words(factors, meaning):
         ({"update 1": SCALED | {"ignored": "beta"}}, "wrong-update", "error", "ignores beta"),
         ({"update 1": RIGHT | {"balance": 4.02}}, "wrong-update", "warning", "4 times the weight"),
         ({"update 1": RIGHT | {"balance": 0.01}}, "wrong-update", "warning", "no effect"),
-        ({"trained": {"parts": {"projector": False}, "moved": []}}, "wrong-update", "warning", "not train"),
-        ({"trained": {"parts": {}, "moved": ["w"]}}, "wrong-update", "error", "frozen weight w"),
+        ({"trained": TRAINED | {"parts": {"projector": False}}}, "wrong-update", "warning", "not train"),
+        ({"trained": TRAINED | {"moved": ["w"]}}, "wrong-update", "error", "frozen weight w"),
         ({"labels": {"total": 38, "orphan": 1}}, "wrong-labels", "warning", "without the prompt"),
         ({"resumed": {"other_weights": "w"}}, "wrong-resume", "error", "other weights"),
     ],

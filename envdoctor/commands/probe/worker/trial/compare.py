@@ -41,7 +41,7 @@ def compare_all(reporter: Reporter, spec: dict[str, Any], store: Any, model: Any
     reference = Reference(model.requires_grad_(False), run, spec)
     send("precision", lambda: {"name": run.find_precision()})
     send("loaded", _compare_loaded, run, reference)
-    send("trained", _describe_trained, run, spec["parts"])
+    send("trained", _describe_trained, run, spec, model)
     send("ranks", _compare_ranks, run)
     send("samples", data.count_samples, run)
     if spec["method"] == "grpo":
@@ -86,14 +86,20 @@ def _compare_loaded(run: RecordedRun, reference: Reference) -> dict[str, Any]:
     return _compare_weights(weights, reference.initial)
 
 
-def _describe_trained(run: RecordedRun, parts: dict[str, str]) -> dict[str, Any]:
-    """For each part that the model has, whether any of its weights is trained."""
+def _describe_trained(run: RecordedRun, spec: dict[str, Any], model: Any) -> dict[str, Any]:
+    """`parts` says, for each part that the model has, whether any of its weights is trained."""
     first, last, trained = run.read_weights(0), run.read_weights(run.steps[0]), run.list_trained()
     matrices = [name for name in first if name not in trained and first[name].dim() > 1]
+    layers = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    adapted = {re.split(r"\.(lora_|modules_to_save|weight$)", name)[0] for name in trained}
     return {
+        "not_adapted": [
+            name for name in layers if re.fullmatch(spec["adapted"], name) and name not in adapted
+        ],
+        "stopped": sorted({*trained} - {*run.list_trained(run.steps[-1])}),
         "parts": {
             part: any(re.search(pattern, name) for name in trained)
-            for part, pattern in parts.items()
+            for part, pattern in spec["parts"].items()
             if any(re.search(pattern, name) for name in first)
         },
         "moved": [n for n in matrices if measure_distance(last[n].float(), first[n].float()) > 0.02][:1],
@@ -196,7 +202,10 @@ def _compare_resumed(
     samples = [
         [data.list_samples(each.read_batches(s)) for s in run.steps[saved:][:2]] for each in (run, resumed)
     ]
+    epochs = dict(map(tuple, run.logs[0]["batches"]))
+    place = sum(epochs.get(step) == epochs.get(saved + 1) for step in range(1, saved + 2))  # in its epoch
     return {
+        "replays_first_epoch": sorted(samples[1][0]) == sorted(data.list_samples(run.read_batches(place))),
         "weights_error": measure_distance(
             flatten(resumed.read_weights(saved), names) - initial, stored - initial
         ),

@@ -52,7 +52,9 @@ class DataPath:
                 for number in self._find_samples(sequence):
                     sample = self.samples[number]
                     answer = sample["rejected" if is_rejected else "answer"]
-                    counts.update(["total", self._find_label_fault(sequence, sample["prompt"], answer)])
+                    fault = self._find_label_fault(sequence, sample["prompt"], answer)
+                    is_in_history = fault == "right" and self._has_wrong_history(sequence, sample)
+                    counts.update(["total", "history" if is_in_history else fault])
         return dict(counts)
 
     def _find_label_fault(self, sequence: TokenSequence, prompt: str, answer: str) -> str:
@@ -67,6 +69,15 @@ class DataPath:
         if self.spec["masks_prompt"] and targets[asked + 1 : asked + len(prompt)].any():
             return "prompt"
         return "end" if self.spec["trains_end"] and not targets[end : end + 2].any() else "right"
+
+    def _has_wrong_history(self, sequence: TokenSequence, sample: dict[str, str]) -> bool:
+        text = self._decode(sequence.ids)
+        if "question" not in sample or not self.spec["masks_prompt"] or sample["question"] not in text:
+            return False
+        asked, replied = (
+            bool(sequence.targets[text.find(sample[part]) + 1]) for part in ("question", "reply")
+        )
+        return asked or replied != bool(self.spec["trains_history"])
 
     def compare_groups(self, run: RecordedRun) -> dict[str, Any]:
         """Computes the rewards and advantages of GRPO again, from the completions that were trained."""

@@ -38,6 +38,10 @@ def _list_arguments(spec: dict[str, Any]) -> dict[str, Any]:
     if "deepspeed" in arguments:
         if not torch.cuda.is_available():  # this optional kernel would compile for a minute
             importlib.import_module("deepspeed.ops").__compatible_ops__["deepspeed_shm_comm"] = False
+            gather = torch.distributed.all_gather_into_tensor  # unlike NCCL, Gloo refuses trained tensors
+            torch.distributed.all_gather_into_tensor = lambda output_tensor, input_tensor, *args, **kwargs: (
+                gather(output_tensor.detach(), input_tensor.detach(), *args, **kwargs)
+            )
         # accelerate would do this, but it skips it because the probe has started the process group.
         importlib.import_module("deepspeed").init_distributed(torch.distributed.get_backend())
         path = f"deepspeed-{os.getpid()}.json"

@@ -61,6 +61,8 @@ def _split_text(batch: dict[str, Any]) -> list[TokenSequence]:
 
 
 def _split_rows(batch: dict[str, Any]) -> list[TokenSequence]:
+    if "input_ids" not in batch:
+        raise SkippedError("this release makes its micro-batches where the trial cannot record them")
     ids, mask = batch["input_ids"], batch.get("attention_mask")
     kept = mask != 0 if mask is not None and mask.shape == ids.shape else torch.ones_like(ids).bool()
     positions = batch.get("text_position_ids", batch.get("position_ids"))
@@ -135,13 +137,19 @@ def compute_dpo(sequences: list[TokenSequence], batch: Any, score: Score, argume
     if arguments.get("f_divergence_type") == "js_divergence" and kinds != ["sigmoid"]:
         raise SkippedError("releases differ in which losses f_divergence_type applies to")
     likelihood = -pairs * torch.cat(logps[:pairs]).mean()
-    total = (arguments.get("rpo_alpha") or 0) * likelihood
+    chosen, rejected = torch.stack([each.mean() for each in logps]).chunk(2)
+    total = (arguments.get("rpo_alpha") or 0) * likelihood - (arguments.get("ftx_gamma") or 0) * chosen.sum()
     for kind, weight in zip(kinds, arguments.get("loss_weights") or [1] * len(kinds), strict=True):
         good, bad = (ratios / torch.tensor([len(each) for each in logps])).chunk(2)  # means over tokens
         if kind == "ipo":
             total += weight * (good - bad - 1 / (2 * beta)).square().sum()
         elif kind == "sigmoid_norm":
             total -= weight * _log_sigmoid(beta * (good - bad)).sum()
+        elif kind == "simpo":
+            total -= weight * _log_sigmoid(beta * (chosen - rejected) - arguments["simpo_gamma"]).sum()
+        elif kind == "orpo":
+            odds = chosen.exp().logit() - rejected.exp().logit()
+            total -= weight * (chosen + beta * _log_sigmoid(odds)).sum()
         elif kind == "sft":
             total += weight * likelihood
         else:
@@ -175,6 +183,7 @@ def compute_grpo(sequences: list[TokenSequence], batch: Any, score: Score, argum
     steps = arguments["gradient_accumulation_steps"]
     reuses = steps % ((arguments.get("steps_per_generation") or steps) * arguments.get("num_iterations", 1))
     reuses = reuses or (arguments.get("sequence_parallel_size", 1) > 1 and "old_per_token_logps" in batch)
+    reuses = reuses and not arguments["is_first_step"]  # then the old weights are the current ones
     losses, is_far = [], False
     for row, sequence in enumerate(sequences):
         logps = score(sequence)

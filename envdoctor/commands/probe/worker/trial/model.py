@@ -53,6 +53,7 @@ def build_model(reporter: Reporter, spec: dict[str, Any]) -> tuple[Any, Any]:
         model.generation_config.update(**{**spec["sampling"], "do_sample": True})
     if spec["method"] == "grpo":  # makes completions end early, so that their lengths differ
         model.get_output_embeddings().weight.data[tokenizer.eos_token_id] *= 10
+    spec["balance"] *= hasattr(model.config.get_text_config(), "output_router_logits")
     if spec["balance"]:
         model.config.get_text_config().update(spec["balance_config"])
     model.bfloat16().save_pretrained(spec["model_folder"])

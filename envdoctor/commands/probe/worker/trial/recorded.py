@@ -28,8 +28,8 @@ class RecordedRun:
         weights = safetensors.torch.load_file(f"{self.name}-{step}.safetensors")
         return {name.rpartition(" ")[2]: weight for name, weight in weights.items()}
 
-    def list_trained(self) -> list[str]:
-        weights = safetensors.torch.load_file(f"{self.name}-{self.steps[0]}.safetensors")
+    def list_trained(self, step: int = 0) -> list[str]:
+        weights = safetensors.torch.load_file(f"{self.name}-{step or self.steps[0]}.safetensors")
         return [name for name in weights if " " not in name]
 
     def read_change(self, step: int) -> Any:

@@ -170,9 +170,7 @@ class Recorder(transformers.TrainerCallback):  # type: ignore[misc]
         with self.own_work():
             simple, model = (str, int, float, type(None), list), self.trainer.model
             # Some trainers keep the settings of their loss outside of their arguments.
-            own = {
-                name: getattr(self.trainer, name, None) for name in ("loss_type", "beta", "label_smoothing")
-            }
+            own = {name: getattr(self.trainer, name, None) for name in self.spec["trainer_settings"]}
             arguments = {**own, **vars(self.trainer.args), **{k: v for k, v in own.items() if v is not None}}
             self.log["arguments"] = {
                 key: getattr(value, "value", value)  # of an enum

@@ -70,6 +70,7 @@ class Reference:
         }
         if not result["finite"]:
             return result
+        run.arguments["is_first_step"] = step == 1
         if not batches:
             raise SkippedError("no micro-batch was recorded")
         before = run.read_weights(step - 1)
@@ -235,9 +236,10 @@ def _find_worst_tensor(actual: Any, expected: Any, sizes: dict[str, int], noise:
     """A small tensor can be all wrong while the whole update is nearly right."""
     pairs = zip(sizes, actual.split([*sizes.values()]), expected.split([*sizes.values()]), noise, strict=True)
     errors = {
-        name: measure_distance(got, wanted)
+        name: (measure_distance(got, wanted), not got.any())
         for name, got, wanted, rounding in pairs
         if wanted.norm() > max(10 * rounding, 0.005 * expected.norm())
     }
     worst = max(errors, key=errors.__getitem__, default="")
-    return {"worst_tensor": worst, "worst_error": errors.get(worst, 0)}
+    error, is_unchanged = errors.get(worst, (0, False))
+    return {"worst_tensor": worst, "worst_error": error, "is_unchanged": is_unchanged}

@@ -62,6 +62,8 @@ def write_samples(spec: dict[str, Any], tokenizer: Any, config: Any) -> list[dic
                 sample, prompt=prompt, field=spec["text_field"]
             )
         )
+        if number % 7 == 5 and spec["method"] != "grpo":
+            sample |= _add_earlier_turn(row, write_text(8), write_text(8))
         if spec["images"] and "image_tag" in spec and takes_images(config):  # the framework reads it itself
             row["images"] = [_write_image(number)] if has_image else []
         samples.append(sample)
@@ -74,6 +76,16 @@ def write_samples(spec: dict[str, Any], tokenizer: Any, config: Any) -> list[dic
         with open(os.path.join("data", name), "w") as file:
             json.dump(content, file)
     return samples
+
+
+def _add_earlier_turn(row: dict[str, Any], question: str, reply: str) -> dict[str, str]:
+    """Returns its texts, or nothing if the row is not a conversation."""
+    turn = [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
+    for key, earlier in (("messages", turn), ("prompt", turn), ("history", [[question, reply]])):
+        if isinstance(row.get(key), list):
+            row[key] = earlier + row[key]
+            return {"question": question, "reply": reply}
+    return {}
 
 
 def _write_image(number: int) -> str:

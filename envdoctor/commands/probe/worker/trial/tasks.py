@@ -5,6 +5,8 @@ They exchange data through the probe's store. `spec` is described in commands/pr
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import importlib
 import json
 import os
@@ -14,6 +16,7 @@ import tempfile
 import threading
 import time
 import traceback
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -26,6 +29,7 @@ from ..supervisor import make_temporary_folder
 
 _SAMPLE_SECONDS = 2
 _FRAMES = 12  # so that a traceback fits into one event
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _COMPILING = re.compile(r"/(subprocess|triton|_inductor|_dynamo|cpp_extension|op_builder|flashinfer/jit)\b")
 
 
@@ -43,6 +47,16 @@ def _enter_folder(spec: dict[str, Any], prefix: str) -> None:
     tempfile.tempdir = root
 
 
+@contextlib.contextmanager
+def _importing(reporter: Reporter) -> Iterator[None]:
+    """Modules are never freed, so the cycle collector would only make the imports and the training slower."""
+    reporter.begin("import")
+    gc.disable()
+    yield
+    gc.freeze()
+    gc.enable()
+
+
 def build_and_check(
     reporter: Reporter, spec: dict[str, Any], host: str, port: int, prefix: str, node: int, checks: bool
 ) -> None:
@@ -51,9 +65,8 @@ def build_and_check(
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     _watch_stack(reporter)
     store = connect_store(reporter, host, port, prefix)
-    reporter.begin("import")
-    from . import compare, data_path, model, samples
-
+    with _importing(reporter):
+        from . import compare, data_path, model, samples
     reporter.begin("build")
     reference, tokenizer = model.build_model(reporter, spec)
     texts = samples.write_samples(spec, tokenizer, reference.config)
@@ -83,16 +96,17 @@ def train(
     _watch_stack(reporter)
     store = connect_store(reporter, host, port, prefix)
     try:
-        reporter.begin("import")
-        select_device(device)
+        with _importing(reporter):
+            select_device(device)
+            from . import drivers, recorder
+
+            for module in spec["imports"]:
+                importlib.import_module(module)
         # On many CPU ranks, Trainer resumes onto "cpu:0", which torch.load does not know.
         torch.serialization.register_package(
             99, lambda _: None, lambda data, to: data if to == "cpu:0" else None
         )
-        from . import drivers, recorder
-
-        for module in spec["imports"]:
-            importlib.import_module(module)
+        vars(torch.cpu).setdefault("max_memory_reserved", lambda *_, **__: 0)  # ms-swift 3 logs it
         reporter.begin("wait")
         spec["built"] = json.loads(store.get(f"built/{node}"))
         if resumes:
@@ -111,7 +125,7 @@ def train(
         if isinstance(error, torch.cuda.OutOfMemoryError):
             raise SkippedError("the GPU has too little free memory") from error
         frames = "".join(_format_frames(traceback.extract_tb(error.__traceback__), ", in"))
-        last = f"{type(error).__name__}: {str(error).strip()[:800]}"
+        last = f"{type(error).__name__}: {_COLOUR.sub('', str(error)).strip()[:800]}"
         raise TracedError(f"Traceback (most recent call last):\n{frames}{last}") from error
     store.set(f"{run}/done/{rank}", "1")
     reporter.begin("wait")  # a rank that exits early would break the last transfer of the others
