@@ -35,8 +35,8 @@ def list_releases(case):
 
 def install(spec, folder):
     if not (folder / spec).exists():
-        command = ["uv", "pip", "install", "-q", "--no-deps", "-p", PYTHON, "--target", folder / spec, spec]
-        subprocess.run(command, check=True)
+        command = ["uv", "pip", "install", "-q", "--no-deps", "--compile-bytecode", "-p", PYTHON]
+        subprocess.run([*command, "--target", folder / spec, spec], check=True)
 
 
 def copy_without_rules(folder):

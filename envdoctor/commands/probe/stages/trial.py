@@ -75,7 +75,9 @@ class _JobTrial:
         ]
         if verdict.passed:
             where = f"{format_count(plan.ranks, 'rank')} on the {'GPU' if plan.on_gpu else 'CPU'}"
-            copy = f"{plan.framework} {plan.method}, a tiny {attempt.data.get('model_type')}, {where}"
+            copy = (
+                f"{plan.framework} {plan.entry['variant']}, a tiny {attempt.data.get('model_type')}, {where}"
+            )
             self.outcome.add_passed(f"{plan.name} ({copy}): {'; '.join(verdict.passed)}", first=True)
         for fault in verdict.faults:
             if fault.severity == "note":

@@ -16,6 +16,7 @@ SUBJECTS = {
     "labels": "the labels",
     "sampling": "the sampling settings",
     "engine": "the log-probabilities of generation",
+    "rewards": "the framework's reward functions",
     "groups": "the groups and advantages",
     "update": "the update",
     "schedule": "the learning rates",

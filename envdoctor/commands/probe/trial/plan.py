@@ -38,7 +38,7 @@ class Switch(NamedTuple):
 class TrialPlan(NamedTuple):
     job: Job  # with its defaults filled in
     framework: str
-    method: str
+    method: str  # sft, dpo or grpo; `entry["variant"]` is the job's own, which may be related to these
     entry: Table  # the entries of matrix/trials/FRAMEWORK.toml that apply, merged
     settings: dict[str, Value]  # the facts of the job that the copy keeps
     model: Table  # its config.json, or only its model_type
@@ -86,7 +86,9 @@ def make_plan(job: Job, facts: Facts, ranks: int, on_gpu: bool) -> TrialPlan:
     framework = str(get_value(job, Key.LAUNCH_FRAMEWORK) or DEFAULT_FRAMEWORK)
     method = str(get_value(job, Key.LAUNCH_METHOD) or "sft")
     entries = load_tables().get(framework, {}).get("entry")
+    since = entries and entries[0].get("since", {}).get(method)
     is_supported = entries and method in entries[0]["methods"] and not get_value(job, Key.LAUNCH_MEGATRON)
+    is_supported = is_supported and not (since and in_range(*since) is False)
     if not is_supported:
         why = "it has no trial, so its precision and its DeepSpeed or FSDP settings ran through Trainer"
         gaps.append(Unchecked(f"{framework} {get_value(job, Key.LAUNCH_METHOD) or 'itself'}", why))
@@ -97,9 +99,9 @@ def make_plan(job: Job, facts: Facts, ranks: int, on_gpu: bool) -> TrialPlan:
         )
     settings = dict(_keep_launch_settings(job, method, on_gpu, gaps))
     model = find_model(job, load_tables()["common"]["model"], gaps)
-    entry = _merge_entries(
-        job, framework, {"method": method, "engine": Key.LAUNCH_USE_VLLM in settings}, in_range
-    )
+    variant, method = method, load_tables()["common"]["related"].get(method, method)
+    conditions = {"method": method, "variant": variant, "engine": Key.LAUNCH_USE_VLLM in settings}
+    entry = _merge_entries(job, framework, conditions, in_range) | {"variant": variant}
     has_layout = matches(load_tables()["common"]["model"]["takes_images"], model["model_type"])
     entry["takes_images"] = has_layout and entry.get("takes_images")
     signs = load_tables()["common"]["flags"]["evaluation"]
@@ -108,7 +110,7 @@ def make_plan(job: Job, facts: Facts, ranks: int, on_gpu: bool) -> TrialPlan:
     entry["chats"] = bool(entry.get("chat_row") and (is_chat_model or entry["takes_images"]))
     entry["dtype_argument"] = "dtype" if in_range("transformers", ">=4.56") else "torch_dtype"
     if "vision_config" in model and not entry["takes_images"]:
-        gaps.append(Unchecked("images", f"the trial of {framework} {method} gives this model only text"))
+        gaps.append(Unchecked("images", f"the trial of {framework} {variant} gives this model only text"))
     if is_supported:
         settings |= _keep_flags(job, entry, on_gpu, Key.LAUNCH_USE_VLLM in settings, gaps)
     settings |= _keep_deepspeed(job, gaps) if Key.LAUNCH_DEEPSPEED in settings else {}
@@ -190,7 +192,7 @@ def _explain_omission(job: Job, key: str, value: Value, method: str, on_gpu: boo
     if key == Key.LAUNCH_QUANTIZED or value == "fp8":
         return "the trial cannot copy it"
     if key == Key.LAUNCH_USE_VLLM and (
-        method != "grpo" or get_value(job, Key.LAUNCH_VLLM_MODE) != "colocate"
+        method not in ("grpo", "rloo") or get_value(job, Key.LAUNCH_VLLM_MODE) != "colocate"
     ):
         return "only a colocated engine is tried; `probe --server` tests the path to a server"
     if not on_gpu and (key == Key.LAUNCH_FSDP or value == "fp16" or str(value).startswith("flash")):

@@ -42,6 +42,8 @@ def build_spec(plan: TrialPlan, off: Collection[str], resumes: bool) -> Table:
         **entry,
         **_choose_sizes(plan, settings, off),
         "method": plan.method,
+        "has_pairs": plan.method == "dpo" and entry["variant"] not in ("kto", "gkd"),
+        "generates": plan.method == "grpo" or entry["variant"] == "gkd",
         "resumes": resumes,
         "masks_a_batch": plan.method == "sft" and plans.MASKS not in off,
         "images": has_images and ("all" if plans.MIXED_IMAGES in off else entry["takes_images"]),
@@ -52,7 +54,9 @@ def build_spec(plan: TrialPlan, off: Collection[str], resumes: bool) -> Table:
         "trains_history": entry.get("trains_history")
         and not (flags.get("mask_history") or flags.get("loss_scale") == "last_round"),
         "trainer_settings": common["trainer_settings"],
-        "shuffles": not any(value is False for name, value in flags.items() if "shuffle" in name),
+        "shuffles": entry.get("shuffles", True)
+        and not any(value is False for name, value in flags.items() if "shuffle" in name),
+        "rewards": _select_rewards(plan),
         "has_experts": plans.has_experts(plan),
         "idle_expert": plans.has_experts(plan) and plans.IDLE_EXPERT not in off,
         "loss_settings": common["loss_settings"][plan.method],
@@ -73,6 +77,7 @@ def build_spec(plan: TrialPlan, off: Collection[str], resumes: bool) -> Table:
         "removed_env": f"(?x){common['env']['removed']}",
         "env": common["env"]["set"] | {name: str(value) for name, value in list_in(settings, ENV).items()},
     }
+    spec["teacher_folder"] = f"teacher/{spec['model_folder']}"
     spec["arguments"] = _list_arguments(spec, flags) | _choose_arguments(spec, plan, flags)
     _add_model_settings(spec, plan, settings, off)
     _add_sharding(spec, settings, flags)
@@ -82,11 +87,19 @@ def build_spec(plan: TrialPlan, off: Collection[str], resumes: bool) -> Table:
     return spec
 
 
+def _select_rewards(plan: TrialPlan) -> Table:
+    """The examples for those of the framework's own rewards that the job names."""
+    names = str(get_value(plan.job, FLAG("reward_funcs"))).split() if "reward_table" in plan.entry else []
+    examples = load_tables()["common"]["rewards"]
+    return {name: examples[kind] for name in names if (kind := plan.entry["reward_kinds"].get(name))}
+
+
 def _choose_sizes(plan: TrialPlan, settings: Mapping[str, Value], off: Collection[str]) -> Table:
     """The samples fill two whole accumulation windows and a short one."""
     ranks = 1 if plans.RANKS in off else plan.ranks
     accumulation = int(settings.get(Key.LAUNCH_GRAD_ACCUM) or plan.entry.get("accumulation", 1))
-    batch = 2 if plan.method == "grpo" else int(settings.get(ScriptKey.BATCH_SIZE, 2))
+    needs_two = plan.method == "grpo" or plan.entry["variant"] == "kto"
+    batch = 2 if needs_two else int(settings.get(ScriptKey.BATCH_SIZE, 2))
     last_window = accumulation if plans.SHORT_WINDOW in off else max(accumulation // 2, 1)
     packs = any(value for key, value in settings.items() if key.endswith("packing"))
     sharing = 2 if plans.list_splits(settings) else 1
@@ -144,6 +157,10 @@ def _choose_arguments(spec: Table, plan: TrialPlan, flags: Mapping[str, Value]) 
         chosen["num_generations"] = spec["group"]
         chosen |= {"beta": load_tables()["common"]["kl_weight"]} if flags.get("beta") else {}
     chosen |= {name: value for name, value in load_tables()["common"]["raised"].items() if flags.get(name)}
+    if spec["variant"] == "gkd":  # releases differ in whether it also applies to the loss
+        chosen["temperature"] = 1.0
+    if flags.get("sync_ref_model"):
+        chosen["ref_model_sync_steps"] = 1
     if "dataset_text_field" in spec["arguments"]:
         chosen["dataset_text_field"] = spec["text_field"]
     given = flags.get("steps_per_generation")
@@ -228,6 +245,7 @@ def _add_model_settings(
     }
     as_flags = {
         "model": spec["model_folder"],
+        "teacher": spec["teacher_folder"],
         "dtype": load_dtype or _DTYPES.get(dtype),
         "attention": spec.get("attention", {}).get(attention, attention),
         "tuner": _choose_tuner(plan) if uses_lora else "full",

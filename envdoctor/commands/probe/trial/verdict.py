@@ -93,10 +93,10 @@ def _judge_ranks(result: Table, spec: Table) -> Iterator[Fault]:
 
 def _judge_samples(result: Table, spec: Table) -> Iterator[Fault]:
     """GRPO drops the last incomplete batch of prompts, and packing can cut a prompt in two."""
-    share = 0.6 if spec["method"] == "grpo" else 0.85 if spec["packs"] else 0.95
+    share = 0.6 if spec["generates"] else 0.85 if spec["packs"] else 0.95
     if result["total"] and result["distinct"] < spec["samples"] * share:
         detail = f"In one epoch, the model saw {result['distinct']} of {spec['samples']} samples."
-        copies = {"sft": 1, "dpo": 2, "grpo": spec["group"]}[spec["method"]]
+        copies = spec["group"] if spec["method"] == "grpo" else 1 + spec["has_pairs"]
         what = "repeated, and others are lost" if result["total"] > result["distinct"] * copies else "lost"
         yield Fault("trial-wrong-samples", f"Some samples are {what}", detail)
     elif result["total"] and result["same_order"] and spec["has_epochs"] and spec["shuffles"]:
@@ -123,6 +123,17 @@ def _judge_sampling(result: Table, spec: Table) -> Iterator[Fault]:
     yield Fault(
         "trial-wrong-rollouts", summary, f"Its {format_list(changes)}.", "note" if is_default else "warning"
     )
+
+
+def _judge_rewards(result: Table, spec: Table) -> Iterator[Fault]:
+    for name, scores in result.items():
+        for (good, bad), example in zip(scores, spec["rewards"][name], strict=True):
+            if not good > bad:
+                detail = f"It gives {good:g} to {example['good']!r} and {bad:g} to {example['bad']!r}"
+                detail += f", when the solution is {example['solution']!r}." if "solution" in example else "."
+                summary = f"The {name} reward does not prefer a good completion to a bad one"
+                yield Fault("trial-wrong-rollouts", summary, detail, "warning")
+                break
 
 
 def _get_engine_tolerance() -> float:
@@ -212,7 +223,7 @@ def _judge_resume(result: Table, spec: Table) -> Iterator[Fault]:
     def describe(what: str, detail: str = "") -> Fault:
         return Fault("trial-wrong-resume", f"A resumed run {what}", detail, is_always_wrong=True)
 
-    repeats, tolerance = spec["method"] != "grpo", spec["tolerance"]  # rollouts are random
+    repeats, tolerance = not spec["generates"], spec["tolerance"]  # rollouts are random
     # After a wrong short step, an unbroken run still holds gradients that no checkpoint has.
     repeats = repeats and not (spec["has_epochs"] and spec["has_faults"])
     keeps_order = spec["method"] != "grpo" or not {"num_iterations", "steps_per_generation"} & {
@@ -254,6 +265,7 @@ _JUDGES = {
     "labels": _judge_labels,
     "sampling": _judge_sampling,
     "engine": _judge_engine,
+    "rewards": _judge_rewards,
     "groups": _judge_groups,
     "schedule": _judge_schedule,
     "clipping": _judge_clipping,

@@ -255,3 +255,35 @@ def test_a_balancing_loss_that_is_on_by_default_is_raised(plan, flags, version, 
 )
 def test_the_job_decides_whether_earlier_answers_are_trained(plan, script, trains):
     assert bool(build_spec(plan(script), (), True)["trains_history"]) == trains
+
+
+@pytest.mark.parametrize(
+    ("script", "variant", "entry_point", "has_pairs"),
+    [
+        ("swift pt", "pretrain", "swift.cli.pt", False),
+        ("swift rlhf --rlhf_type kto", "kto", "swift.cli.rlhf", False),
+        ("swift rlhf --rlhf_type simpo", "simpo", "swift.cli.rlhf", True),
+        ("trl reward", "reward", "trl:RewardTrainer", True),
+        ("trl rloo", "rloo", "trl:RLOOTrainer", False),
+    ],
+)
+def test_related_methods_run_their_own_trainers(plan, script, variant, entry_point, has_pairs):
+    spec = build_spec(plan(script), (), True)
+    assert (spec["variant"], spec["has_pairs"]) == (variant, has_pairs)
+    assert entry_point == spec.get("trainer", spec.get("module"))
+
+
+def test_a_release_with_another_interface_for_the_method_runs_through_trainer(plan):
+    old = plan("trl rloo", trl="0.21.0")
+    assert (old.framework, "trl rloo: it has no trial" in gaps(old)) == ("transformers", True)
+
+
+def test_the_teacher_is_the_trials_own(plan):
+    spec = build_spec(plan("swift rlhf --rlhf_type gkd --teacher_model /models/large"), (), True)
+    assert spec["arguments"]["teacher_model"] == spec["teacher_folder"]
+    assert "/models/large" not in json.dumps(spec)
+
+
+def test_only_the_frameworks_own_rewards_get_examples(plan):
+    spec = build_spec(plan("swift rlhf --rlhf_type grpo --reward_funcs accuracy mine"), (), True)
+    assert list(spec["rewards"]) == ["accuracy"]

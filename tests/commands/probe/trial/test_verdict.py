@@ -6,6 +6,7 @@ from envdoctor.commands.probe.trial.verdict import judge
 SPEC = {"method": "sft", "packs": False, "samples": 40, "accumulation": 4, "group": 4, "decay": 0.1}
 SPEC |= {"trained_parts": {"projector": True}, "keeps_samples_whole": True, "has_experts": False}
 SPEC |= {"has_epochs": True, "shuffles": True, "uses_engine": True, "arguments": {"max_steps": 4}}
+SPEC |= {"generates": False, "has_pairs": False, "rewards": {"format": [{"good": "<a>", "bad": "a"}]}}
 RIGHT = {"batches": 4, "finite": True, "error": 0.006, "norm_ratio": 1, "cosine": 1, "factors": [1] * 8}
 RIGHT |= {
     "unexplained": 0.005,
@@ -96,6 +97,7 @@ def test_factors_are_put_into_words(factors, meaning):
         ({"trained": TRAINED | {"parts": {"projector": False}}}, "wrong-update", "warning", "not train"),
         ({"trained": TRAINED | {"moved": ["w"]}}, "wrong-update", "error", "frozen weight w"),
         ({"labels": {"total": 38, "orphan": 1}}, "wrong-labels", "warning", "without the prompt"),
+        ({"rewards": {"format": [[1, 1]]}}, "wrong-rollouts", "warning", "format reward does not prefer"),
         ({"resumed": {"other_weights": "w"}}, "wrong-resume", "error", "other weights"),
     ],
 )
@@ -106,7 +108,11 @@ def test_each_difference_gets_its_meaning(results, rule, severity, words):
 
 def test_right_measurements_pass():
     results = {"groups": GROUPS, "schedule": schedule(0, 0.5, 1, 0.5), "resumed": RESUMED, "update 1": RIGHT}
-    results |= {"labels": {"total": 9, "right": 9}, "decay": {"shrunk": 0.101}}
+    results |= {
+        "labels": {"total": 9, "right": 9},
+        "decay": {"shrunk": 0.101},
+        "rewards": {"format": [[1, 0]]},
+    }
     verdict = judge(results, SPEC)
     assert (verdict.faults, "the learning rates" in verdict.passed[1]) == ([], True)
 

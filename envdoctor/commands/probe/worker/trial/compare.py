@@ -46,6 +46,7 @@ def compare_all(reporter: Reporter, spec: dict[str, Any], store: Any, model: Any
     send("samples", data.count_samples, run)
     if spec["method"] == "grpo":
         send("groups", data.compare_groups, run)
+        send("rewards", lambda: run.logs[0]["rewards"])
         send("sampling", lambda: run.logs[0]["sampling"])
         send("engine", reference.compare_generation)
     else:
@@ -133,7 +134,7 @@ def _compare_saved(folder: str, live: dict[str, Any], model: Any) -> dict[str, A
 
 def _compare_merged(folder: str, live: dict[str, Any], reference: Reference) -> dict[str, Any]:
     """Loads the adapter with peft, merges it, saves the model and loads that, as people do before they serve it."""
-    if not _read_adapter(folder):
+    if not _read_adapter(folder) or reference.spec["variant"] in ("reward", "gkd"):
         return {}
     sequence = TokenSequence(torch.arange(32, 96), torch.ones(64).bool(), {})
     trained, initial = (

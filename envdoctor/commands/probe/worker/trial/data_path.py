@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .losses import TokenSequence, split_sequences
+from .losses import TokenSequence, has_kl_reward, split_sequences
 from .recorded import RecordedRun
 from .samples import MASK_MARKER, REWARDS
 
@@ -47,7 +47,7 @@ class DataPath:
             if any(MASK_MARKER in self._decode(sequence.ids) for sequence in sequences):
                 continue
             for at, sequence in enumerate(sequences):
-                is_rejected = self.spec["method"] == "dpo" and 2 * at >= len(sequences)
+                is_rejected = self.spec["has_pairs"] and 2 * at >= len(sequences)
                 counts["orphan"] += bool(sequence.targets.sum() > 20 and not self._find_samples(sequence))
                 for number in self._find_samples(sequence):
                     sample = self.samples[number]
@@ -62,11 +62,14 @@ class DataPath:
         asked = text.index(prompt)
         answered = text.find(answer, asked + len(prompt))
         end = answered + len(answer)
+        trains_prompt = self.spec["masks_prompt"] and targets[asked + 1 : asked + len(prompt)].any()
+        if self.spec["generates"] and answered < 0:
+            return "prompt" if trains_prompt else "right"
         if answered < 0:
             return "cut"
         if not targets[answered:end].all():
             return "answer"
-        if self.spec["masks_prompt"] and targets[asked + 1 : asked + len(prompt)].any():
+        if trains_prompt:
             return "prompt"
         return "end" if self.spec["trains_end"] and not targets[end : end + 2].any() else "right"
 
@@ -96,11 +99,15 @@ class DataPath:
                     groups[self._find_samples(sequence)[0]].append((text.rstrip("|"), advantage, *rewards))
         size = arguments["num_generations"]
         whole = [group for group in groups.values() if len(group) % size == 0]
+        compared = whole
+        if has_kl_reward(arguments):  # that part of the reward is zero only before the first update
+            first = self.list_samples(run.read_batches(1))
+            compared = [group for sample, group in groups.items() if sample in first and group in whole]
         return {
             "groups": len(groups),
             "whole": len(whole),
             "repeating": sum(2 * len({row[0] for row in group}) <= size for group in whole),
-            "wrong_advantages": sum(_has_wrong_advantages(group, size, arguments) for group in whole),
+            "wrong_advantages": sum(_has_wrong_advantages(group, size, arguments) for group in compared),
             "wrong_masks": [pair for pair in lengths if pair[0] != pair[1]],
         }
 
@@ -116,6 +123,10 @@ def _has_wrong_advantages(group: list[tuple[Any, ...]], size: int, arguments: di
     if scaling == "gdpo" or arguments.get("multi_objective_aggregation") == "normalize_then_sum":
         rewards, scaling = rewards / (rewards.std(0) + 1e-4), "batch"
     centred = rewards @ torch.tensor(arguments.get("reward_weights") or [1] * len(REWARDS)).float()
+    if "rloo" in (arguments["loss_type"], arguments.get("advantage_estimator")):
+        centred = centred * size / (size - 1)  # the mean leaves out the completion's own reward
+    if arguments["loss_type"] == "rloo":
+        scaling = "batch" if arguments.get("normalize_advantages") else "none"
     deviation = centred.square().mean().sqrt()
     if scaling in (True, "group", None):  # with or without Bessel's correction
         divisors = [deviation + 1e-4, deviation * (size / (size - 1)) ** 0.5 + 1e-4]
@@ -123,4 +134,5 @@ def _has_wrong_advantages(group: list[tuple[Any, ...]], size: int, arguments: di
         divisors = [1]
     else:  # a deviation of the whole batch
         divisors = [(centred.norm() + 1e-9) / (actual.norm() + 1e-9)]
-    return not any(torch.allclose(actual, centred / each, rtol=0.02, atol=0.02) for each in divisors)
+    noise = 0.1 if has_kl_reward(arguments) else 0.02
+    return not any(torch.allclose(actual, centred / each, rtol=0.02, atol=noise) for each in divisors)

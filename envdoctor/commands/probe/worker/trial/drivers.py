@@ -75,7 +75,8 @@ def _load_tokenizer(spec: dict[str, Any]) -> Any:
 
 
 def _make_adapter(spec: dict[str, Any]) -> Any:
-    return _import("peft:LoraConfig")(task_type="CAUSAL_LM", **spec["lora"]) if spec["lora"] else None
+    task = "SEQ_CLS" if spec["variant"] == "reward" else "CAUSAL_LM"
+    return _import("peft:LoraConfig")(task_type=task, **spec["lora"]) if spec["lora"] else None
 
 
 def _run_trainer(reporter: Reporter, spec: dict[str, Any]) -> None:
@@ -122,8 +123,10 @@ def _run_trl(reporter: Reporter, spec: dict[str, Any]) -> None:
     tokenizer = options[spec["tokenizer_argument"]] = _load_tokenizer(spec)
     if spec["method"] == "grpo":
         options["reward_funcs"], tokenizer.padding_side = [*REWARDS], "left"
-    elif spec["method"] == "dpo" and not spec["lora"]:
+    elif spec["variant"] in ("dpo", "kto") and not spec["lora"]:
         options["ref_model"] = _load_model(spec)
+    elif spec["variant"] == "gkd":
+        options["teacher_model"] = _load_model(spec | {"model_folder": spec["teacher_folder"]})
     datasets, has_images = importlib.import_module("datasets"), "images" in read_samples()[0]
     if has_images:
         processor = transformers.AutoProcessor.from_pretrained(spec["model_folder"])

@@ -1,4 +1,4 @@
-"""The reference losses of SFT, DPO and GRPO in plain torch, on one sequence at a time and without padding."""
+"""The reference losses of each method in plain torch, on one sequence at a time and without padding."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import torch
 from ..reporter import SkippedError
 
 _MAX_DIVERGENCE = 5  # frameworks clamp the KL term at different points above this
+_UNDESIRABLE = 0  # the token of UNDESIRABLE_MARKER, which is the first of the vocabulary
 
 
 class TokenSequence(NamedTuple):
@@ -51,13 +52,12 @@ def _split_text(batch: dict[str, Any]) -> list[TokenSequence]:
             (batch[f"{side}_input_ids"], batch[f"{side}_attention_mask"]) for side in ("chosen", "rejected")
         ]
         return _join(*prompt, *sides[0]) + _join(*prompt, *sides[1])
-    if "chosen_labels" in batch:
-        halves = [
-            {k.partition("_")[2]: v for k, v in batch.items() if k.startswith(s)}
-            for s in ("chosen", "rejected")
-        ]
-        return _split_rows(halves[0]) + _split_rows(halves[1])
-    return _split_rows(batch)
+    parts = [
+        {name.partition("_")[2]: value for name, value in batch.items() if name.startswith(side)}
+        for side in ("chosen", "rejected", "completion")
+        if f"{side}_labels" in batch
+    ]
+    return [sequence for part in parts or [batch] for sequence in _split_rows(part)]
 
 
 def _split_rows(batch: dict[str, Any]) -> list[TokenSequence]:
@@ -83,6 +83,10 @@ def _find_targets(batch: dict[str, Any]) -> Any:
     if "completion_mask" in batch:  # it covers the last columns
         mask = batch["completion_mask"].bool()
         return torch.cat([mask.new_zeros(len(ids), ids.shape[1] - mask.shape[1]), mask], 1)
+    if not {"labels", "shift_labels"} & {*batch}:  # a reward model reads every token
+        return torch.ones_like(ids).bool()
+    if "prompts" in batch and ids[:, : batch["prompts"].shape[1]].equal(batch["prompts"]):
+        return (batch["labels"] != -100) & (torch.arange(ids.shape[1]) >= batch["prompts"].shape[1])  # in GKD
     return (batch["labels"] if "labels" in batch else batch["shift_labels"].roll(1, 1)) != -100
 
 
@@ -125,9 +129,9 @@ _PAIR_LOSSES: dict[str, Callable[[Any, Any, float], Any]] = {
 
 def compute_dpo(sequences: list[TokenSequence], batch: Any, score: Score, arguments: dict[str, Any]) -> Loss:
     logps, beta = [score(sequence) for sequence in sequences], arguments["beta"]
-    ratios = torch.stack(
-        [logps[at].sum() - score(each, initial=True).sum() for at, each in enumerate(sequences)]
-    )
+    ratios = torch.stack([each.sum() for each in logps])
+    if arguments["variant"] == "dpo":  # the related methods have no reference model
+        ratios = ratios - torch.stack([score(each, initial=True).sum() for each in sequences])
     if arguments.get("f_divergence_type") == "js_divergence":
         ratios = _log_sigmoid(ratios)
     pairs, kinds, smoothing = len(logps) // 2, arguments["loss_type"], arguments.get("label_smoothing") or 0
@@ -138,7 +142,8 @@ def compute_dpo(sequences: list[TokenSequence], batch: Any, score: Score, argume
         raise SkippedError("releases differ in which losses f_divergence_type applies to")
     likelihood = -pairs * torch.cat(logps[:pairs]).mean()
     chosen, rejected = torch.stack([each.mean() for each in logps]).chunk(2)
-    total = (arguments.get("rpo_alpha") or 0) * likelihood - (arguments.get("ftx_gamma") or 0) * chosen.sum()
+    total = (arguments.get("rpo_alpha") or arguments.get("cpo_alpha") or 0) * likelihood
+    total = total - (arguments.get("ftx_gamma") or 0) * chosen.sum()
     for kind, weight in zip(kinds, arguments.get("loss_weights") or [1] * len(kinds), strict=True):
         good, bad = (ratios / torch.tensor([len(each) for each in logps])).chunk(2)  # means over tokens
         if kind == "ipo":
@@ -149,7 +154,8 @@ def compute_dpo(sequences: list[TokenSequence], batch: Any, score: Score, argume
             total -= weight * _log_sigmoid(beta * (chosen - rejected) - arguments["simpo_gamma"]).sum()
         elif kind == "orpo":
             odds = chosen.exp().logit() - rejected.exp().logit()
-            total -= weight * (chosen + beta * _log_sigmoid(odds)).sum()
+            fit = -likelihood if arguments["variant"] == "orpo" else chosen.sum()  # by token, or by answer
+            total -= weight * (fit + beta * _log_sigmoid(odds).sum())
         elif kind == "sft":
             total += weight * likelihood
         else:
@@ -158,19 +164,59 @@ def compute_dpo(sequences: list[TokenSequence], batch: Any, score: Score, argume
     return Loss(total, pairs, ("job",))
 
 
+def compute_kto(sequences: list[TokenSequence], batch: Any, score: Score, arguments: dict[str, Any]) -> Loss:
+    """Frameworks estimate the KL term in different ways. It is zero in the first step, so only that is compared."""
+    losses = []
+    for sequence in sequences:
+        ratio = arguments["beta"] * (score(sequence).sum() - score(sequence, initial=True).sum())
+        side, sign = ("undesirable", 1) if (sequence.ids == _UNDESIRABLE).any() else ("desirable", -1)
+        losses.append(arguments[f"{side}_weight"] * (sign * ratio).sigmoid())
+    if arguments.get("ftx_gamma"):
+        raise SkippedError("the reference has no loss for KTO with an SFT term")
+    return Loss(sum(losses), len(losses), ("job",) if arguments.get("is_first_step") else ())
+
+
+def compute_reward(sequences: list[TokenSequence], _: Any, score: Score, arguments: dict[str, Any]) -> Loss:
+    good, bad = torch.cat([score(sequence) for sequence in sequences]).chunk(2)
+    centring = (arguments.get("center_rewards_coefficient") or 0) * (good + bad).square()
+    return Loss((centring - _log_sigmoid(good - bad)).sum(), len(good), ("job",))
+
+
+def compute_gkd(sequences: list[TokenSequence], _: Any, score: Score, arguments: dict[str, Any]) -> Loss:
+    """The generalised Jensen-Shannon divergence. Releases average it in different ways on purpose."""
+    student, teacher = (
+        torch.cat([score(each, initial=side) for each in sequences]) for side in (False, True)
+    )
+    if (beta := arguments["beta"]) in (0, 1):
+        total = _diverge(student, teacher) if beta else _diverge(teacher, student)
+    else:
+        mixture = (beta * teacher.exp() + (1 - beta) * student.exp()).log()
+        total = beta * _diverge(teacher, mixture) + (1 - beta) * _diverge(student, mixture)
+    return Loss(total, len(student), ("job", "rank", "micro-batch"))
+
+
+def _diverge(logps: Any, others: Any) -> Any:
+    return (logps.exp() * (logps - others)).sum()
+
+
+def has_kl_reward(arguments: dict[str, Any]) -> bool:
+    """Whether the KL term is a part of the reward, and not of the loss."""
+    return bool(arguments["beta"] and (arguments.get("kl_in_reward") or arguments["loss_type"] == "rloo"))
+
+
 def _compute_policy_loss(logps: Any, old: Any, advantage: Any, arguments: dict[str, Any]) -> Any:
     change, kind, low = logps - old, arguments["loss_type"], arguments.get("epsilon", 0.2)
     high = arguments.get("epsilon_high") or low
     if arguments.get("importance_sampling_level") == "sequence":
         change = change.mean().expand_as(logps)
-    ratio = change.exp()
+    ratio = (change.sum(0, keepdim=True) if kind == "rloo" else change).exp()
     if kind == "vespo":
         side = "pos" if advantage > 0 else "neg"
         whole = change.detach().sum().clamp(-20, 20)
         weight = arguments[f"vespo_k_{side}"] * whole + arguments[f"vespo_lambda_{side}"] * (1 - whole.exp())
         return -weight.exp() * advantage * logps
-    if kind == "cispo":
-        return -ratio.detach().clamp(max=high) * advantage * logps
+    if kind == "cispo":  # here, epsilon_high is the bound itself, and epsilon cannot stand in for it
+        return -ratio.detach().clamp(max=arguments.get("epsilon_high") or 1 + low) * advantage * logps
     if kind == "sapo":
         side = "pos" if advantage > 0 else "neg"
         temperature = arguments.get(f"sapo_temperature_{side}") or arguments[f"tau_{side}"]
@@ -184,6 +230,8 @@ def compute_grpo(sequences: list[TokenSequence], batch: Any, score: Score, argum
     reuses = steps % ((arguments.get("steps_per_generation") or steps) * arguments.get("num_iterations", 1))
     reuses = reuses or (arguments.get("sequence_parallel_size", 1) > 1 and "old_per_token_logps" in batch)
     reuses = reuses and not arguments["is_first_step"]  # then the old weights are the current ones
+    if reuses and "old_per_token_logps" not in batch:
+        return Loss(torch.zeros(()), 0, ())
     losses, is_far = [], False
     for row, sequence in enumerate(sequences):
         logps = score(sequence)
@@ -196,7 +244,7 @@ def compute_grpo(sequences: list[TokenSequence], batch: Any, score: Score, argum
         loss = _compute_policy_loss(logps, old, advantage, arguments)
         if "importance_sampling_ratio" in batch:
             loss = loss * batch["importance_sampling_ratio"][row].flatten()[: len(logps)]
-        if arguments["beta"]:
+        if arguments["beta"] and not has_kl_reward(arguments):
             gap = score(sequence, initial=True) - logps
             divergence = gap.exp() - gap - 1
             if arguments.get("use_bias_correction_kl"):
@@ -209,7 +257,7 @@ def compute_grpo(sequences: list[TokenSequence], batch: Any, score: Score, argum
         raise SkippedError("the reference does not know how this release averages its loss")
     if is_far or (kind == "vespo" and "importance_sampling_ratio" in batch):
         return Loss(tokens.sum(), len(tokens), ())
-    if kind in ("grpo", "sapo"):
+    if kind in ("grpo", "sapo", "rloo"):
         return Loss(sum(loss.sum() / max(len(loss), 1) for loss in losses), len(losses), ("job",))
     if kind == "luspo":
         return Loss(tokens.sum(), len(losses), ("job",))
@@ -218,4 +266,11 @@ def compute_grpo(sequences: list[TokenSequence], batch: Any, score: Score, argum
     return Loss(tokens.sum(), len(tokens), ("micro-batch",) if kind == "bnpo" else ("job",))
 
 
-LOSSES = {"sft": compute_sft, "dpo": compute_dpo, "grpo": compute_grpo}
+LOSSES = {
+    "sft": compute_sft,
+    "dpo": compute_dpo,
+    "grpo": compute_grpo,
+    "kto": compute_kto,
+    "gkd": compute_gkd,
+    "reward": compute_reward,
+}

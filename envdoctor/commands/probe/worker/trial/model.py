@@ -6,6 +6,7 @@ import inspect
 import json
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from typing import Any
 
@@ -60,8 +61,19 @@ def build_model(reporter: Reporter, spec: dict[str, Any]) -> tuple[Any, Any]:
     tokenizer.save_pretrained(spec["model_folder"])
     if hasattr(model.config, "vision_config"):
         _write_processor(spec["model_folder"], model.config)
+    if spec["variant"] == "gkd":
+        folder = shutil.copytree(spec["model_folder"], spec["teacher_folder"])
+        model.load_state_dict(make_teacher(model), strict=False)
+        model.save_pretrained(folder)
     reporter.send_data(model_type=model.config.model_type)
     return load_reference(type(model), spec["model_folder"]), tokenizer
+
+
+def make_teacher(model: Any) -> dict[str, Any]:
+    """The weights of a model with other predictions: its last norm is reversed and larger."""
+    weights = {name: weight.detach() for name, weight in list_weights(model)}
+    last = [name for name, weight in model.named_parameters() if weight.dim() == 1][-1]
+    return weights | {last: -8 * weights[last]}
 
 
 def load_reference(model_class: Any, folder: str) -> Any:
@@ -120,13 +132,15 @@ def _instantiate(spec: dict[str, Any], given: dict[str, Any], tokenizer: Any) ->
     auto = transformers.AutoModelForCausalLM
     if hasattr(config, "vision_config") or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         auto = transformers.AutoModelForImageTextToText
+    if is_reward := spec["variant"] == "reward":
+        auto, config.num_labels = transformers.AutoModelForSequenceClassification, 1
     with torch.device("meta"):
         if auto.from_config(config).num_parameters() > _MAX_PARAMETERS:
             raise ValueError("it stays too large after shrinking")
     torch.manual_seed(0)
     model = auto.from_config(config, attn_implementation="eager").float()
     tokens = torch.arange(24)[None]
-    loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+    loss = model(input_ids=tokens, labels=torch.ones(1) if is_reward else tokens, use_cache=False).loss
     loss.backward()
     if not loss.isfinite():
         raise ValueError("its loss is not finite")

@@ -20,6 +20,7 @@ from . import generation
 from .model import list_weights, takes_images
 from .optimizer import StepControl
 from .recorded import EVALUATION
+from .rewards import score_examples
 from .samples import MASK_MARKER, REWARDS
 
 _OTHER_MODALITIES = r"vision|visual|audio|multi_modal"
@@ -63,7 +64,7 @@ class Recorder(transformers.TrainerCallback):  # type: ignore[misc]
             for name, weight in trainer.model.named_parameters():
                 if re.search(_OTHER_MODALITIES, name):  # the job's data would use them, but ours does not
                     weight.requires_grad_(False)
-        self._record_calls("compute_loss" if spec["method"] == "grpo" else "training_step", False)
+        self._record_calls("compute_loss" if spec["generates"] else "training_step", False)
         self._record_calls("prediction_step", True)
         if spec["method"] == "grpo":
             trainer.reward_funcs[:] = REWARDS
@@ -76,9 +77,7 @@ class Recorder(transformers.TrainerCallback):  # type: ignore[misc]
 
         @functools.wraps(method)
         def record_and_call(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-            if not self.is_evaluating and (
-                not evaluates or (self.step == 1 and self.spec["method"] != "grpo")
-            ):
+            if not self.is_evaluating and (not evaluates or (self.step == 1 and not self.spec["generates"])):
                 with self.own_work():
                     self._record_batch(inputs, EVALUATION if evaluates else self.step + 1)
             was_evaluating, self.is_evaluating = self.is_evaluating, self.is_evaluating or evaluates
@@ -182,6 +181,7 @@ class Recorder(transformers.TrainerCallback):  # type: ignore[misc]
                 for name, module in model.named_modules()
                 if isinstance(vars(module).get("scaling"), dict)
             }
+            self.log["rewards"] = score_examples(self.spec, self.trainer.args, self.tokenizer)
             self.log["aliases"] = _list_aliases(model)
             self.log["counts_tokens"] = getattr(self.trainer, "model_accepts_loss_kwargs", True)
             self.store.set(f"{self.run}/{self.rank}", json.dumps(self.log, default=str))

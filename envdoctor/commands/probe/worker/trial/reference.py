@@ -13,7 +13,7 @@ import torch
 from ..reporter import SkippedError
 from .adapters import merge_adapter
 from .losses import LOSSES, Loss, TokenSequence, split_sequences
-from .model import list_weights
+from .model import list_weights, make_teacher
 from .recorded import EVALUATION, RecordedRun, flatten, measure_distance, measure_rounding
 
 _BALANCE = "load_balancing_loss_func"
@@ -24,10 +24,11 @@ class Reference:
     def __init__(self, model: Any, run: RecordedRun, spec: dict[str, Any]) -> None:
         self.model, self.run, self.spec = model, run, spec
         run.arguments["loss_type"] = run.arguments.get("loss_type") or spec.get("loss_type")
-        run.arguments["use_dft_loss"] = spec["arguments"].get(
-            "use_dft_loss"
-        )  # LLaMA-Factory keeps it elsewhere
+        # LLaMA-Factory keeps use_dft_loss outside of the trainer.
+        run.arguments.update(use_dft_loss=spec["arguments"].get("use_dft_loss"), variant=spec["variant"])
         self.initial = {name: weight.detach() for name, weight in list_weights(model)}
+        # The weights of the job's own reference model, or of its teacher.
+        self.anchor = make_teacher(model) if spec["variant"] == "gkd" else self.initial
         self.image_token = getattr(model.config, "image_token_id", None)
 
     def merge_adapter(self, weights: dict[str, Any]) -> dict[str, Any]:
@@ -47,7 +48,12 @@ class Reference:
     def score(
         self, weights: dict[str, Any], sequence: TokenSequence, temperature: float = 1, smoothing: float = 0
     ) -> Any:
-        logps = (self._forward(weights, sequence).logits[0, :-1] / temperature).log_softmax(-1)
+        logits = self._forward(weights, sequence).logits[0]
+        if self.spec["variant"] == "reward":
+            return logits
+        logps = (logits[:-1] / temperature).log_softmax(-1)
+        if self.spec["variant"] == "gkd":  # it compares whole distributions
+            return logps[sequence.targets[1:]]
         logps = (1 - smoothing) * logps.gather(1, sequence.ids[1:, None])[:, 0] + smoothing * logps.mean(1)
         return logps[sequence.targets[1:]]
 
@@ -74,6 +80,11 @@ class Reference:
         if not batches:
             raise SkippedError("no micro-batch was recorded")
         before = run.read_weights(step - 1)
+        if run.arguments.get("sync_ref_model") and step > 1:
+            if self.spec["lora"]:
+                raise SkippedError("the reference does not know sync_ref_model with an adapter")
+            share = run.arguments["ref_model_mixup_alpha"]
+            self.anchor = {name: old.lerp(before[name].float(), share) for name, old in self.anchor.items()}
         leaves = {name: weight.float().requires_grad_(name in names) for name, weight in before.items()}
         gradients, losses = self._differentiate(batches, leaves, names, torch.float32)
         if not (gradients.any() and all(loss.weightings for loss in losses)):
@@ -151,13 +162,14 @@ class Reference:
         temperature = arguments.get("temperature", 1) if self.spec["method"] == "grpo" else 1
         smoothing = arguments.get("label_smoothing_factor", 0) if self.spec["method"] == "sft" else 0
         weights, first = (
-            {n: w.to(dtype) for n, w in each.items()} for each in (self.merge_adapter(leaves), self.initial)
+            {n: w.to(dtype) for n, w in each.items()} for each in (self.merge_adapter(leaves), self.anchor)
         )
 
         def score(sequence: TokenSequence, initial: bool = False) -> Any:
             return self.score(first if initial else weights, sequence, temperature, smoothing)
 
-        return LOSSES[self.spec["method"]](split_sequences(batch, self.image_token), batch, score, arguments)
+        compute = LOSSES.get(self.spec["variant"], LOSSES[self.spec["method"]])
+        return compute(split_sequences(batch, self.image_token), batch, score, arguments)
 
     def _differentiate(
         self, batches: list[Any], leaves: dict[str, Any], names: list[str], dtype: Any, **changed: Any
@@ -172,7 +184,8 @@ class Reference:
     def compare_evaluation(self) -> dict[str, Any]:
         """Trainers weigh the batches in different ways, and each way gives a value within their range."""
         logged, weights = self.run.get_logged("eval_loss", 1), self.run.read_weights(1)
-        if logged is None or self.spec["method"] == "grpo" or self.spec["balance"]:
+        is_unknown = self.spec["method"] == "grpo" or self.spec["variant"] == "kto" or self.spec["balance"]
+        if logged is None or is_unknown or self.anchor is not self.initial:
             return {}
         losses = [self._compute_loss(batch, weights) for _, batch in self.run.read_batches(EVALUATION)]
         means = [float(loss.total) / loss.size for loss in losses]
@@ -187,7 +200,7 @@ class Reference:
         images = {tuple(each.ids[~each.targets].tolist()): each.inputs for each in trained}
         for step, prompt, tokens, logps in (rollout for log in self.run.logs for rollout in log["rollouts"]):
             ids, inputs = torch.tensor(prompt + tokens), images.get(tuple(prompt), {})
-            if self.image_token in prompt and not inputs:
+            if not tokens or (self.image_token in prompt and not inputs):
                 continue
             sequence = TokenSequence(ids, torch.arange(len(ids)) >= len(prompt), inputs)
             candidates = [self.merge_adapter(self.run.read_weights(step)), self.initial]

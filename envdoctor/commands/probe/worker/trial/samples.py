@@ -14,6 +14,7 @@ from .model import END, IMAGE, IMAGE_END, IMAGE_START, takes_images
 FILE = "data/samples.jsonl"
 EVALUATION_FILE = "data/evaluation.jsonl"
 MASK_MARKER = "~"  # every label of the micro-batch that contains it is masked
+UNDESIRABLE_MARKER = "!"  # in KTO's prompts
 _LONG = 280  # more than one chunk of a chunked loss
 
 
@@ -54,6 +55,8 @@ def write_samples(spec: dict[str, Any], tokenizer: Any, config: Any) -> list[dic
         if number == 10 and spec["packs"] and "overlong" in spec:
             sample["answer"] = write_text(spec["overlong"])
         prompt = sample["prompt"] + MASK_MARKER * (number == 0 and spec["masks_a_batch"])
+        is_undesirable = spec["variant"] == "kto" and number % 5 in (1, 2)
+        prompt += UNDESIRABLE_MARKER * is_undesirable
         has_image = spec["images"] == "all" or (spec["images"] == "some" and number % 3 == 0)
         has_image = has_image and takes_images(config)
         prompt = spec.get("image_tag", IMAGE_START + IMAGE * 4 + IMAGE_END) * has_image + prompt
@@ -62,7 +65,8 @@ def write_samples(spec: dict[str, Any], tokenizer: Any, config: Any) -> list[dic
                 sample, prompt=prompt, field=spec["text_field"]
             )
         )
-        if number % 7 == 5 and spec["method"] != "grpo":
+        row |= {"label": not is_undesirable} if spec["variant"] == "kto" else {}
+        if number % 7 == 5 and spec["method"] != "grpo" and spec.get("has_history", True):
             sample |= _add_earlier_turn(row, write_text(8), write_text(8))
         if spec["images"] and "image_tag" in spec and takes_images(config):  # the framework reads it itself
             row["images"] = [_write_image(number)] if has_image else []
