@@ -1,7 +1,10 @@
 """The ways in which small projects build their trainer, and what a README leads to."""
 
+import json
+
 import pytest
 
+from envdoctor.inputs.stacks import read_stacks
 from tests.inputs.test_guides import block
 from tests.inputs.test_installs import _in_empty_folder  # noqa: F401
 from tests.inputs.test_undocumented import check, write  # noqa: F401
@@ -262,3 +265,59 @@ def test_the_one_list_of_a_readme_without_install_steps(judge, remark, expected)
 def test_dpo_with_plain_arguments(judge):
     code = "import transformers, trl\ntrl.DPOTrainer(model, args=transformers.TrainingArguments()).train()"
     assert judge({"main.py": code}) == {"trl-dpo-needs-own-config": "error"}
+
+
+@pytest.mark.parametrize(
+    ("name", "is_error"), [("'gsm8k'", True), ("NAME", True), ("'openai/gsm8k'", False), ("'data'", False)]
+)
+def test_a_dataset_name_without_its_owner(judge, name, is_error):
+    code = f"import trl\nNAME = 'imdb'\ntrl.SFTTrainer(m, train_dataset=load({name})).train()"
+    code = "from datasets import load_dataset as load\n" + code
+    assert judge({"main.py": code}) == ({"dataset-name-needs-owner": "error"} if is_error else {})
+
+
+OLD = {"requirements.txt": PINS.replace(" ", "\n"), "train.py": IMPORT + "SFTConfig(warmup_ratio=1)"}
+
+
+@pytest.mark.parametrize(
+    ("remark", "owner", "is_own"),
+    [("", "yourusername", True), ("Clone the repository:", "ann", True), ("Get the tool:", "ann", False)],
+)
+def test_a_clone_under_another_name(remark, owner, is_own):
+    steps = block(
+        f"git clone https://github.com/{owner}/old.git", "cd old", "pip install -r requirements.txt"
+    )
+    write({**OLD, "README.md": f"# App\n## Install\n{remark}{steps}"})
+    assert ("README.md" in [each.label for each in read_stacks(["."])]) == is_own
+
+
+def test_a_script_that_calls_the_setup_script(judge):
+    files = {
+        "run.sh": "bash tools/pod_setup.sh\npython train.py",
+        "tools/pod_setup.sh": f"pip install {PINS}",
+    }
+    assert "error" in judge({"train.py": OLD["train.py"], **files}, "bash run.sh", "# App\n").values()
+
+
+def test_steps_that_are_only_for_a_tool_in_a_subfolder(judge):
+    files = {**OLD, "clean/README.md": block("pip install datasets")}
+    assert "error" in judge(files, "python train.py", "# App\nSee [clean](clean/README.md).\n").values()
+
+
+@pytest.mark.parametrize(("path", "is_checked"), [("new/train.py", True), ("legacy/train.py", False)])
+def test_old_attempts_beside_a_readme_without_steps(check, path, is_checked):  # noqa: F811
+    write({"README.md": "# App", "requirements.txt": OLD["requirements.txt"], path: OLD["train.py"]})
+    assert ("error" in check(".").values()) == is_checked
+
+
+@pytest.mark.parametrize(("remark", "is_checked"), [("Open try.ipynb.", True), ("", False)])
+def test_a_notebook_with_pins_of_its_own_beside_the_list(check, remark, is_checked):  # noqa: F811
+    cell = {"cell_type": "code", "source": ["!pip install vllm==0.7.2 torch==2.5.0"]}
+    write(
+        {
+            "README.md": f"# App\n{remark}",
+            "requirements.txt": "trl",
+            "try.ipynb": json.dumps({"cells": [cell]}),
+        }
+    )
+    assert ("unsatisfiable" in check(".")) == is_checked

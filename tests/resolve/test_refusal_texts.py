@@ -27,5 +27,5 @@ def test_the_indexes_that_have_a_release_are_named(check):
 
 
 def test_a_release_that_was_not_read_may_hold_others_back(check):
-    assert check("mlflow==2.14.1", "datasets==2.20.0", "numpy==1.26.4") == []
+    assert check("mlflow==2.8.1", "datasets==2.20.0", "numpy==1.26.4") == []
     assert [each.rule for each in check("datasets==2.20.0", "numpy==1.26.4")] == ["pyarrow-needs-numpy2"]

@@ -37,7 +37,7 @@ class Manual:
         self.side: set[str] = set()  # named only for a side task, or on a page that the reader does not need
         self.commands: dict[str, Document] = {}  # the launch commands of each page
         self._linked: list[str] = []
-        self._notebooks: set[str] = set()  # Beside a training script, these are only demonstrations.
+        self.notebooks: set[str] = set()  # Beside a training script, these are only demonstrations.
         pages = self._find_readme("")
         for _ in range(_MAX_LINKS_DEEP + 1):
             for page in pages:
@@ -48,7 +48,7 @@ class Manual:
             folders = tuple(f"{each}/" for each in self._linked if not is_side_task(each))
             self._add(path for path in self._files if path.startswith(folders) and not self._is_pins(path))
         if not self.trains_in():
-            self.named |= self._notebooks
+            self.named |= self.notebooks
         self.side.update(self._list_linked_pages())
         self.side -= self.named
 
@@ -133,7 +133,7 @@ class Manual:
             if path not in self.named and is_side_task(path) and not is_readme(path):
                 self.side.add(path)
             elif path.endswith(".ipynb"):
-                self._notebooks.add(path)
+                self.notebooks.add(path)
             elif path not in self.named:
                 self.named.add(path)
                 if classify_name(path) == "script":

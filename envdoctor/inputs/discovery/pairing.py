@@ -25,7 +25,7 @@ _SWITCHED_ON = {
 _COMMON_WORDS = frozenset({"txt", "sh", "py", "yaml", "yml", "train", "run"})
 _KIND = (Key.LAUNCH_FRAMEWORK, Key.LAUNCH_ROLE, Key.LAUNCH_USE_VLLM, Key.LAUNCH_VLLM_MODE)
 _ALWAYS_RUN = {"torch", "transformers", "trl", "accelerate", "peft"}
-_OUTDATED = r"(?i)(^|[/\\_.-])(legacy|old|deprecated|archived?|obsolete)([/\\_.-]|$)"
+OUTDATED = r"(?i)(^|[/\\_.-])(legacy|old|deprecated|archived?|obsolete)([/\\_.-]|$)"
 
 
 class Candidate(NamedTuple):
@@ -126,7 +126,7 @@ def _select_best(candidates: list[Candidate], script: Document, needed: set[str]
 
 def _is_outdated(script: Document, pins: Candidate) -> bool:
     """Judged by its path from the pins, as the folders above those say nothing of the script."""
-    return re.search(_OUTDATED, os.path.abspath(script.path)[pins.depth :]) is not None
+    return re.search(OUTDATED, os.path.abspath(script.path)[pins.depth :]) is not None
 
 
 def _list_packages_run(job: Job) -> Iterator[str]:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from envdoctor.inputs.discovery.folders import folders_above, list_script_folders
 from envdoctor.inputs.discovery.manual import Manual, is_readme
-from envdoctor.inputs.discovery.pairing import find_core_requests
+from envdoctor.inputs.discovery.pairing import OUTDATED, find_core_requests
 from envdoctor.inputs.documents import Document
 from envdoctor.inputs.installs.markdown import is_side_task
 from envdoctor.inputs.kinds import is_code
@@ -99,12 +99,24 @@ class _Rater:
         )
         self._used = {path for each in guides for path in each.uses}
         self._recipes = {path for each in manual.commands.values() for path in each.uses if not is_code(path)}
+        # The pages may show only the steps for some tool in a subfolder.
+        self._has_install &= manual.installs_by_name or any(
+            each.stacks and self._is_installed(name, each) for name, each in documents.items()
+        )
 
     def is_read(self, name: str, files: Collection[str]) -> bool:
         """The files that an entry point imports are found anyway, if the top of their package is listed."""
         folder, base = os.path.split(name)
         is_top = base == "__init__.py" and os.path.join(os.path.dirname(folder), base) not in files
-        return not self._has_training or name in self._manual.named or is_top
+        return not (self._has_training or self._is_spare(name)) or name in self._manual.named or is_top
+
+    def _is_spare(self, name: str) -> bool:
+        """An old attempt, or a notebook with pins of its own beside the repository's list. The README names neither."""
+        manual, own, main = self._manual, self._documents.get(name), self._documents.get("requirements.txt")
+        if not manual.named or name in manual.named | manual.notebooks:
+            return False
+        is_apart = name.endswith(".ipynb") and own and own.stacks and main and main.stacks
+        return bool(is_apart or re.search(OUTDATED, name))
 
     def rate_all(self) -> Iterator[Document]:
         yield from self._manual.commands.values()
@@ -163,6 +175,8 @@ class _Rater:
         if (listing := document.report) and listing.packages and self._has_install and self._has_training:
             why = f"the packages of {document.path}, which the README does not install"
             return document._replace(report=listing._replace(assumption=why, is_unused=True))
+        if self._is_spare(name) and (document.launch.jobs or document.kind == "notebook"):
+            return None
         if not (self._has_install or self._has_training or is_stray) or document.report:
             return document
         if document.launch.jobs or not (document.stacks or document.mistakes):

@@ -33,6 +33,8 @@ from envdoctor.model.facts import Facts, Location, Unchecked
 _PLACEHOLDER = r"<[A-Za-z][\w ./-]*>|(?<!\$)\{[\w -]+\}|(?<=[ =])\[[A-Za-z][\w ./-]*\]"
 _MODULE = re.compile(r"\w+(\.\w+)+(?<!\.py)")
 _MAKERS = "mkdir|unzip|tar|wget|curl|submodule|download|create|freeze|export|compile|cat"
+_ANY_OWNER = r"(?i)(your|my)[-_]?(user|org|name|github).*|user(name)?"
+_CLONES_ITSELF = r"(?i)clone (the |this |our )?repo(sitory)?\W*(bash|sh|shell)?\s*git clone +"
 _ANY_FOLDER = r"(?i).*(path|your|this|repo|project).*|\.\.|~"
 
 _Placed = tuple[Snippet, Step]
@@ -205,7 +207,10 @@ class _GuideFiles(ScriptFiles):
 
     def clone(self, url: Word, folder: Word | None = None) -> None:
         *_, owner, name = re.split("[/:]", "/" + url.text.rstrip("/"))
-        if not self._own_names.isdisjoint(map(_simplify, (name, owner + name))) or not url.known:
+        is_named = not self._own_names.isdisjoint(map(_simplify, (name, owner + name)))
+        # A fork or a renamed repository still has the old address.
+        is_said = re.search(_CLONES_ITSELF + re.escape(url.text), self._text)
+        if is_named or is_said or re.fullmatch(_ANY_OWNER, owner) or not url.known:
             self._own_names.add(_simplify(folder.text if folder else name))
             self.cwd, self._entry = ".", (folder.text if folder else name).removesuffix(".git")
         else:

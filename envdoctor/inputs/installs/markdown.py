@@ -35,7 +35,7 @@ _START_TITLE = r"quick ?start|get(ting)? started|prepar|^\W*(step|option)\b|快�
 _OPTIONAL = (
     r"(?i)\boptional(ly)?\b(?! dep)|alternativ|\b(option|method) *[\dA-C]\b|^\W*or\b|otherwise|nightly"
     r"|\b(for|to) (local |core )?develop|(^\W*|\. )if you(?!r| (do not|don't|have not|haven't))"
-    r"|you (can|may|could) also|^\W*to use the latest|可选|或者|如果"
+    r"|you (can|may|could) also|^\W*to use the latest|可选|或者|如果|方[式法案] *[一二三四\d]"
 )
 _OPTIONAL_REMARK = r"(?i)\W*(optional|alternativ|(option|method) *\d|or\b(?! you)|if you|可选|或者|如果)"
 _OPTIONAL_TITLE = (
@@ -45,7 +45,7 @@ _OPTIONAL_TITLE = (
 _TRAINING = r"(?i)train|fine-?_?tun|(?<![a-z])(sft|dpo|ppo|grpo|rl|rlhf)(?![a-z])|微调|训练"
 _SIDE_TASK = (
     r"(?i)(?<![a-z])(eval|infer|demo|deploy|benchmark|faq|troubleshoot|contribut|gradio|web_?ui|retriever"
-    r"|(tests?|testing|serv(e|er|ing)|issues?|legacy|archived?)(?![a-z]))|推理|评测|评估|部署|常见问题"
+    r"|(tests?|testing|serv(e|er|ing)|issues?|legacy|archived?)(?![a-z]))|推理|模型服务|评测|评估|部署|常见问题"
     r"|^\W*(latest |recent |what.s )?(news?|updates?|change ?log|to-?dos?|新闻|更新日志)\W*$"
 )
 _OTHER_SYSTEM = r"(?i)\b(mac ?(os)?|windows|apple silicon|cpu[- ]only|for cpu)\b"

@@ -184,7 +184,9 @@ class _CodeReader:
             for call in self._list_calls(files):
                 if call.is_sure and not call.patched and re.fullmatch(row["call"], call.target.dotted):
                     given = [
-                        (f"{each.name}={each.maker}", each) for each in call.arguments if not each.is_optional
+                        (f"{each.name}={each.maker or repr(each.value)}", each)
+                        for each in call.arguments
+                        if not each.is_optional
                     ]
                     found = [
                         [each for text, each in given if re.fullmatch(one, text)] for one in row["arguments"]
