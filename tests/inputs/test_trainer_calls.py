@@ -299,8 +299,9 @@ def test_a_script_that_calls_the_setup_script(judge):
     assert "error" in judge({"train.py": OLD["train.py"], **files}, "bash run.sh", "# App\n").values()
 
 
-def test_steps_that_are_only_for_a_tool_in_a_subfolder(judge):
-    files = {**OLD, "clean/README.md": block("pip install datasets")}
+@pytest.mark.parametrize("step", ["pip install datasets", "pip install -r ../requirements.txt"])
+def test_steps_that_are_only_for_a_tool_in_a_subfolder(judge, step):
+    files = {**OLD, "clean/README.md": block(step)}
     assert "error" in judge(files, "python train.py", "# App\nSee [clean](clean/README.md).\n").values()
 
 

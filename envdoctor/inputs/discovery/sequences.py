@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
+from envdoctor.inputs.discovery.manual import is_readme
 from envdoctor.inputs.documents import Document
+from envdoctor.inputs.installs.markdown import is_training
 from envdoctor.knowledge.frameworks import load_packages
 from envdoctor.model.facts import Facts, Install, Requirement
 
@@ -26,12 +28,20 @@ def follow_sequences(documents: list[Document]) -> list[Document]:
             path = os.path.realpath(document.path)
             users = [each for each in sequences if path in each[0].uses or document.uses & each[0].uses]
             users = [each for each in users if _covers(each[1], each[2], document.stacks[0])]
+            users = [each for each in users if not _only_borrows(each[0].path, path)]
             if users:
                 stacks = _add_extras(document, users[0][1], set().union(*(each[2] for each in users)))
                 kept[document.path] = document._replace(stacks=tuple(stacks))
             for user in {each[0].path for each in users}:
                 kept[user] = kept[user]._replace(stands_for=(*kept[user].stands_for, document.path))
     return list(kept.values())
+
+
+def _only_borrows(user: str, path: str) -> bool:
+    """The README of a tool in a subfolder does not say how the whole repository is installed."""
+    folder = os.path.realpath(os.path.dirname(user))
+    is_for_all = is_training(os.path.basename(folder)) or path.startswith(folder + os.sep)
+    return is_readme(user) and not is_for_all and os.path.basename(folder) not in ("docs", "doc")
 
 
 def _list_asked(stack: Facts) -> list[Requirement]:
