@@ -29,7 +29,7 @@ FRAMEWORKS = {"transformers", "trl", "peft", "deepspeed", "vllm"}
 NEEDS_URL = r"git\+|https?://|--(extra-)?index-url|--find-links|(?m:^-[fi] )"
 NAMES_INDEX = r"index-url|find-links|\[\[(tool\.uv\.)?index\]\]|\bgit *="
 # Only the imports at the top level run, because many scripts parse arguments or load a model there too.
-# A statement between two imports may fail for lack of its data or arguments.
+# A statement between two imports may fail for lack of its data, its arguments or its launcher.
 # Compiling takes most of an import's time, so equal files share their bytecode across environments.
 # Some releases of triton ask for a GPU's driver when a kernel is defined, so they get a stand-in.
 IMPORT = """
@@ -53,7 +53,7 @@ package = os.path.dirname(path).replace("/", ".")
 names = {"__name__": "entry", "__file__": os.path.abspath(path), "__package__": package}
 for node in tree.body[: last + 1]:
     is_import = isinstance(node, (ast.Import, ast.ImportFrom))
-    with contextlib.suppress(*() if is_import else (OSError, NameError, SystemExit)):
+    with contextlib.suppress(*() if is_import else (OSError, NameError, KeyError, ValueError, SystemExit)):
         exec(compile(ast.Module([node], []), path, "exec"), names)
 """
 
@@ -147,7 +147,8 @@ def measure(clone, commit, requirements, entry, method, work):
     if error := run(uv, "pip", "install", "-q", "--python", venv, "-r", requirements, *flags, cwd=checkout):
         return "install", error
     environment = {"PATH": f"{venv}/bin:/usr/bin:/bin", "HOME": str(work / "home"), **OFFLINE}
-    (work / "bytecode").mkdir(exist_ok=True)
+    for folder in ("home", "bytecode"):
+        (work / folder).mkdir(exist_ok=True)
     environment["BYTECODE"] = str(work / "bytecode")
     folders = list_import_folders(checkout, entry)
     error = run(venv / "bin/python", "-c", IMPORT, entry, *folders, cwd=checkout, env=environment)
