@@ -22,7 +22,7 @@ from uv import find_uv_bin
 METHODS = ("plain", "dated", "pin", "fix")
 PYTHON = "3.11"
 SAMPLE = 15
-MIN_FREE_BYTES = 7 * 2**30
+MIN_FREE_BYTES = 14 * 2**30
 OFFLINE = {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "disabled", "DO_NOT_TRACK": "1", "CUDA_VISIBLE_DEVICES": ""}
 NEED_A_GPU = {"flash_attn", "flashinfer", "unsloth", "apex", "transformer_engine", "mamba_ssm", "torch_npu"}
 FRAMEWORKS = {"transformers", "trl", "peft", "deepspeed", "vllm"}
