@@ -24,19 +24,23 @@ def _find_unprovided(request: PinRequest, installed: Collection[str]) -> dict[st
     }
 
 
-def list_additions(pins: Pins, matrix: Matrix) -> list[Correction]:
+def find_imported_packages(request: PinRequest, installed: Collection[str]) -> dict[str, Correction]:
     """Anyone can upload a package under a module's name, so the matrix or another file must know the name."""
-    request = pins.request
     elsewhere = request.job.code.requested if request.job.code else frozenset()
-    added = {
+    return {
         name: Correction(
             None,
             Requirement(name),
             f"{place.path}:{place.line} imports {module}, and the requirements lack it",
         )
-        for module, place in sorted(_find_unprovided(request, pins.versions).items())
+        for module, place in sorted(_find_unprovided(request, installed).items())
         for name in list_providers(module)[:1] or elsewhere & {normalise_name(module)}
     }
+
+
+def list_additions(pins: Pins, matrix: Matrix) -> list[Correction]:
+    request = pins.request
+    added = find_imported_packages(request, pins.versions)
     for finding in pins.report.findings:
         # The plan is made before the set is complete, when such an error is only a warning.
         lacking = list_missing_packages(matrix.rules[finding.rule]) if finding.severity == "error" else []

@@ -24,7 +24,7 @@ def read_stack(path: str, python: str | None, matrix: Matrix) -> Facts:
         return next(iter(read_stacks([path], python=python)), Facts())
     stacks = [each for each in read_stacks([path], python=python) if each.packages or each.installs]
     if not stacks:
-        raise InputError("no file in this folder names packages", path)
+        return Facts()
 
     def rank(stack: Facts) -> tuple[bool, bool, int, int]:
         names = {*stack.packages, *(one.name for one in stack.requirements)}
@@ -73,7 +73,9 @@ def _find_job_of_file(path: str, root: str, stacks: Sequence[Facts], python: str
     if job.code or os.path.basename(path) != "requirements.txt":
         return job
     # A folder's general list of training packages is for its code, also if the README installs in another way.
-    is_for_training = re.search(r"(?mi)^((py)?torch|transformers|trl)\b", reread_text(path))
+    text = reread_text(path)
+    is_empty = not re.search(r"(?m)^\s*[^#\s]", text)
+    is_for_training = is_empty or re.search(r"(?mi)^((py)?torch|transformers|trl)\b", text)
     return whole if is_for_training and (whole := _combine(nearby)).code else job
 
 

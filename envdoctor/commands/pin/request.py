@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from envdoctor.commands.pin.corrections import correct_lines, is_gone
 from envdoctor.commands.pin.flash_attn import RELEASES
+from envdoctor.commands.pin.imports import find_imported_packages
 from envdoctor.commands.pin.lines import BUILD_STEPS, OUR_COMMENT, list_file_options
 from envdoctor.commands.pin.machine import select_build_facts
 from envdoctor.commands.pin.mistyped import read_mistyped
@@ -76,11 +77,20 @@ def make_request(
         request = _add_file(request, path, facts, matrix)
     request = _add_requirements(request, [parse_requirement(text) for text in requirements], matrix)
     if not (request.wanted or request.existing or request.verbatim):
-        raise InputError("it holds no requirements", files[0])
+        request = _add_imported(request, files[0], matrix)
     request = _add_code_ranges(_apply_overrides(_drop_unreadable(request)))
     return request._replace(
         existing={name: _guess_dependencies(p, request, matrix) for name, p in request.existing.items()}
     )
+
+
+def _add_imported(request: PinRequest, path: str, matrix: Matrix) -> PinRequest:
+    """Many repositories list no packages, but their training code shows what they need."""
+    imported = find_imported_packages(request, ())
+    if not imported:
+        raise InputError("it holds no requirements, and no training code here imports a known package", path)
+    request = request._replace(corrections=(*request.corrections, *imported.values()))
+    return _add_requirements(request, [Requirement(name) for name in imported], matrix)
 
 
 def _read_file(path: str, python: str | None, matrix: Matrix) -> tuple[Facts, list[Correction] | None]:

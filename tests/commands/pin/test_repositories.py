@@ -71,6 +71,20 @@ def test_an_imported_package_is_added_and_shown_but_a_name_is_never_guessed(pin)
     assert "imports private (train.py:1), which no pinned package" in done.err
 
 
+@pytest.mark.parametrize("source", [(".",), ("-r", "requirements.txt")])
+def test_a_repository_that_lists_nothing_gets_what_its_training_code_imports(envdoctor, source):
+    if "-r" in source:
+        Path("requirements.txt").write_text("# to do\n")
+    assert "holds no requirements" in envdoctor("pin", *source, *TARGET, "--offline").err
+    Path("train.py").write_text(
+        "import peft, wandb, private\nfrom transformers import Trainer\nTrainer().train()\n"
+    )
+    done = envdoctor("pin", *source, *TARGET, "--offline")
+    names = {line.partition("==")[0] for line in lines(done.out)}
+    assert names & {"peft", "transformers", "wandb", "private"} == {"peft", "transformers", "wandb"}
+    assert "added wandb: train.py:1 imports wandb" in done.err
+
+
 def test_an_import_that_fits_no_stack_does_not_keep_the_others_out(pin):
     done = pin("", "import wandb, einops")
     assert (done.status, "wandb==1.0" in lines(done.out), "imports einops" in done.err) == (0, True, True)
