@@ -8,9 +8,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from envdoctor.knowledge.catalog import Catalog
+from envdoctor.knowledge.indexes import TORCH_COMPANIONS
 from envdoctor.knowledge.loader import Matrix
 from envdoctor.knowledge.masks import ABSENT, ANY_CHOICE, Choices, choices_of, position_of
 from envdoctor.knowledge.rule import list_missing_packages
+from envdoctor.knowledge.versions import local
 from envdoctor.model.facts import NCCL_WHEELS, Facts, Install, Package, Requirement
 from envdoctor.model.findings import Finding
 from envdoctor.resolve.candidates import CandidateSet, is_release, pinned_version
@@ -260,6 +262,15 @@ class Fixer:
         blamed = {name for finding in findings for name in finding.subjects}
         return [name for name in brought if name in blamed or not self._facts.installs[1:]]
 
+    def _list_index_companions(self) -> list[str]:
+        """Those from a PyTorch index whose torch a later step replaced. That index has none for the new torch."""
+        torch = self._movable.get("torch")
+        if not (torch and torch.basis != "stated" and self._facts.installs[1:]):
+            return []
+        broken = (each.subjects for each in self._findings if each.rule == "built-for-other-torch")
+        names = (name for subjects in broken for name in subjects if name in TORCH_COMPANIONS)
+        return [name for name in names if name in self._movable and local(self._movable[name].version or "")]
+
     def _build_preferences(
         self, problem: RepairProblem, required: list[str], known: Collection[Reason], strict: bool
     ) -> Preferences:
@@ -279,6 +290,7 @@ class Fixer:
                 *group_by_rule(warnings if strict else ()),
                 *([problem.candidates.request(one).terms] for one in ranges),
                 *list_named_versions(problem.candidates, ranges),
+                *([{name: ~problem.present[name]}] for name in self._list_index_companions()),
             ],
             current=stated,
             later_goals=problem.list_usage_goals(by_file=False),

@@ -59,6 +59,7 @@ def _place_pin(pin: Requirement, step: int, facts: Facts, installed: Facts, matr
     had = installed.packages.get(pin.name) or Package(pin.name, basis="predicted")
     move = Move(pin.name, pin.specifier, had.version or "", had.basis == "stated")
     platform, is_asked = platform_of(installed, matrix.policy["pythons"][0]), False
+    is_indirect = had.origin is not None and had.origin.line is None
     for number, install in enumerate(facts.installs):
         for one, origin in _list_lines(install, pin, platform):
             if number < step and not (is_in_lock(origin) or can_edit(origin, one.name)):
@@ -66,8 +67,8 @@ def _place_pin(pin: Requirement, step: int, facts: Facts, installed: Facts, matr
             specifier = _drop_known_build(pin.specifier, one.specifier, install)
             if specifier != one.specifier:
                 yield move._replace(specifier=specifier, old=pinned_version(one) or move.old, location=origin)
-            # A pin that is right already did not hold if a later step replaced the package.
-            is_replaced = specifier == one.specifier and number < step
+            # A pin in an earlier step does not hold if a later step replaces the package.
+            is_replaced = number < step and (specifier == one.specifier or is_indirect)
             is_asked |= not is_replaced and (one in install.requirements or bool(pinned_version(one)))
     if not is_asked:
         anchor = _find_anchor(facts.installs[step], matrix)

@@ -68,3 +68,12 @@ def test_a_pin_that_a_later_step_would_replace_is_written_there_with_what_it_nee
     assert envdoctor("check", "setup.sh", "--python-version=3.11", "--fix").status == 0
     last_step = Path("setup.sh").read_text().splitlines()[1]
     assert "numpy==1.26.3" in last_step and "pyarrow==" in last_step
+
+
+def test_torch_stays_with_the_companions_from_the_chosen_index(envdoctor):
+    """The newest accelerate replaces the torch of the cu121 index, which has no torchvision for a newer one."""
+    first = "pip install torch torchvision --index-url https://download.pytorch.org/whl/cu121"
+    Path("setup.sh").write_text(f"{first}\npip install transformers accelerate\n")
+    assert "built-for-other-torch" in envdoctor("check", "setup.sh", "--python-version=3.11").out
+    assert envdoctor("check", "setup.sh", "--python-version=3.11", "--fix").status == 0
+    assert "torch==2.5.1" in Path("setup.sh").read_text()
