@@ -93,3 +93,28 @@ def test_the_keywords_of_another_call_are_not_given_to_an_engine(check):
     )
     write({"requirements.txt": "vllm==0.8.5\ntransformers==4.51.3\n", "run.py": code})
     assert "launch-option-unknown" not in check(".")
+
+
+TRAINING = "import peft\nfrom transformers import Trainer\nTrainer().train()\n"
+
+
+@pytest.mark.parametrize("text", ["## Common WSL issues\n", "## Troubleshooting\n"])
+def test_a_step_for_a_problem_is_optional(text):
+    write({"README.md": f"# Setup guide\n{README}{text}{block('pip install trl==0.15.1')}"})
+    assert [bool(each.assumption) for each in read_stacks(["."])] == [False, True]
+
+
+def test_the_general_list_is_checked_if_only_a_page_that_the_readme_does_not_link_installs_it(check):
+    files = {"README.md": block("python train.py"), "train.py": TRAINING}
+    write(files | {"docs/setup.md": block("pip install -r requirements.txt")})
+    write({"requirements.txt": "torch==2.6.0\ntransformers==4.51.3\naccelerate==1.6.0\n"})
+    assert check(".")["code-not-installed"] == "error"
+
+
+def test_a_project_beside_the_general_list_is_not_assumed_to_be_the_install(check):
+    names = ["torch==2.6.0", "transformers==4.51.3", "accelerate==1.6.0"]
+    write({"README.md": block("python train.py"), "train.py": TRAINING})
+    write({"pyproject.toml": f"[project]\nname='app'\ndependencies={names}"})
+    assert "code-not-installed" in check(".")
+    write({"requirements.txt": "\n".join([*names, "peft==0.15.2"])})
+    assert "code-not-installed" not in check(".")

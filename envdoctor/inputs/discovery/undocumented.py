@@ -185,6 +185,10 @@ class _Rater:
             return document if is_led_to or is_open else None
         if document.kind == "project" and os.sep not in name and manual.installs_by_name:
             return self._mark_extras(_mark_published(document))
+        if self._is_second_list(name, document):
+            return _assume(
+                document, f"an install from {document.path}, which the README does not mention", False
+            )
         if self._is_installed(name, document):
             return self._mark_extras(_install_with_pip(document) if self._is_only_way(name) else document)
         if self._has_training and os.path.abspath(document.path).startswith(self._copies):
@@ -218,7 +222,22 @@ class _Rater:
             is_for_training = not self._has_training or document.kind not in _PACKAGE_FILES
             return is_for_training or os.path.realpath(document.path) in self._used or self._trains_on(name)
         # With no install steps, the reader takes the list of packages that is next to the training code.
-        return not self._has_install and document.kind in _PACKAGE_FILES and self._serves(name)
+        lists = [name] if document.kind in _PACKAGE_FILES else self._list_replaced(document)
+        return not self._has_install and any(map(self._serves, lists))
+
+    def _list_replaced(self, document: Document) -> list[str]:
+        """The lists of packages that a guide or a script installs, and that are judged only as part of it."""
+        return [os.path.relpath(path, self._root or ".") for path in document.stands_for]
+
+    def _is_second_list(self, name: str, document: Document) -> bool:
+        """The README names no install, and a reader would take the requirements.txt beside this project."""
+        if self._has_install or document.kind != "project" or os.sep in name:
+            return False
+        return any(
+            "requirements.txt" in (path, *self._list_replaced(each))
+            and any(map(find_core_requests, each.stacks))
+            for path, each in self._documents.items()
+        )
 
     def _is_only_way(self, name: str) -> bool:
         """The README trains but says nothing of an install, and this is the one list of packages."""

@@ -37,10 +37,13 @@ _OPTIONAL = (
     r"|\b(for|to) (local |core )?develop|(^\W*|\. )if you(?!r| (do not|don't|have not|haven't))"
     r"|you (can|may|could) also|^\W*to use the latest|可选|或者|如果|方[式法案] *[一二三四\d]"
 )
-_OPTIONAL_REMARK = r"(?i)\W*(optional|alternativ|(option|method) *\d|or\b(?! you)|if you|可选|或者|如果)"
+_OPTIONAL_REMARK = (
+    r"(?i)\W*(optional|alternativ|(option|method) *\d|or\b(?! you)|if (you|still|(it|this|that) fail)"
+    r"|可选|或者|如果)"
+)
 _OPTIONAL_TITLE = (
     r"(?i)\b(using|via|with|from) +(uv|pip|pypi|conda|poetry|source)|docker|upgrad"
-    r"|\bmanual(ly)? (install|set)|源码"
+    r"|\bmanual(ly)? (install|set)|源码|troubleshoot|\b(common|known)\b.*\b(issue|problem|error)|常见问题"
 )
 _TRAINING = r"(?i)train|fine-?_?tun|(?<![a-z])(sft|dpo|ppo|grpo|rl|rlhf)(?![a-z])|微调|训练"
 _SIDE_TASK = (
