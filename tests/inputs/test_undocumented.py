@@ -118,3 +118,10 @@ def test_a_project_beside_the_general_list_is_not_assumed_to_be_the_install(chec
     assert "code-not-installed" in check(".")
     write({"requirements.txt": "\n".join([*names, "peft==0.15.2"])})
     assert "code-not-installed" not in check(".")
+
+
+def test_a_list_for_a_side_task_is_optional_if_the_readme_names_no_install(check):
+    write({"README.md": "# A thesis", "requirements-eval.txt": "torch==2.1.2\ntorchvision==0.17.0\n"})
+    assert "error" in check(".").values()
+    write({"requirements.txt": "torch==2.6.0\n"})
+    assert "error" not in check(".").values()

@@ -177,6 +177,10 @@ class _Rater:
             return document._replace(report=listing._replace(assumption=why, is_unused=True))
         if self._is_spare(name) and (document.launch.jobs or document.kind == "notebook"):
             return None
+        if self._is_second_list(name, document) and not (self._has_training and os.sep in name):
+            return _assume(
+                document, f"an install from {document.path}, which the README does not require", False
+            )
         if not (self._has_install or self._has_training or is_stray) or document.report:
             return document
         if document.launch.jobs or not (document.stacks or document.mistakes):
@@ -185,10 +189,6 @@ class _Rater:
             return document if is_led_to or is_open else None
         if document.kind == "project" and os.sep not in name and manual.installs_by_name:
             return self._mark_extras(_mark_published(document))
-        if self._is_second_list(name, document):
-            return _assume(
-                document, f"an install from {document.path}, which the README does not mention", False
-            )
         if self._is_installed(name, document):
             return self._mark_extras(_install_with_pip(document) if self._is_only_way(name) else document)
         if self._has_training and os.path.abspath(document.path).startswith(self._copies):
@@ -222,22 +222,26 @@ class _Rater:
             is_for_training = not self._has_training or document.kind not in _PACKAGE_FILES
             return is_for_training or os.path.realpath(document.path) in self._used or self._trains_on(name)
         # With no install steps, the reader takes the list of packages that is next to the training code.
-        lists = [name] if document.kind in _PACKAGE_FILES else self._list_replaced(document)
-        return not self._has_install and any(map(self._serves, lists))
+        return not self._has_install and any(map(self._serves, self._list_package_files(name, document)))
 
-    def _list_replaced(self, document: Document) -> list[str]:
-        """The lists of packages that a guide or a script installs, and that are judged only as part of it."""
-        return [os.path.relpath(path, self._root or ".") for path in document.stands_for]
+    def _list_package_files(self, name: str, document: Document) -> list[str]:
+        """The file itself, or those that a guide or a script installs and that are judged only as part of it."""
+        replaced = [os.path.relpath(path, self._root or ".") for path in document.stands_for]
+        return [name] if document.kind in _PACKAGE_FILES else replaced
 
     def _is_second_list(self, name: str, document: Document) -> bool:
-        """The README names no install, and a reader would take the requirements.txt beside this project."""
-        if self._has_install or document.kind != "project" or os.sep in name:
+        """The README names no install, and a reader would rather take another list of packages."""
+        is_project = document.kind == "project" and os.sep not in name and self._has_training
+        is_side = document.kind in _PACKAGE_FILES and not document.launch.jobs and is_side_task(name)
+        if self._has_install or not (self._manual.named and document.stacks and (is_project or is_side)):
             return False
-        return any(
-            "requirements.txt" in (path, *self._list_replaced(each))
-            and any(map(find_core_requests, each.stacks))
-            for path, each in self._documents.items()
-        )
+        lists = [
+            path
+            for own, each in self._documents.items()
+            if any(map(find_core_requests, each.stacks))
+            for path in self._list_package_files(own, each)
+        ]
+        return "requirements.txt" in lists if is_project else not all(map(is_side_task, lists))
 
     def _is_only_way(self, name: str) -> bool:
         """The README trains but says nothing of an install, and this is the one list of packages."""
