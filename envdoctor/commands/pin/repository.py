@@ -26,14 +26,11 @@ def read_stack(path: str, python: str | None, matrix: Matrix) -> Facts:
     if not stacks:
         return Facts()
 
-    def rank(stack: Facts) -> tuple[bool, bool, int, int]:
+    def rank(stack: Facts) -> tuple[bool, bool, bool, int, int]:
+        """The README may install only a server or a demo, so a list with training packages comes first."""
         names = {*stack.packages, *(one.name for one in stack.requirements)}
-        return (
-            not stack.assumption,
-            bool(stack.jobs),
-            len(names & {*matrix.policy["main_packages"]}),
-            -len(stack.label),
-        )
+        count = len(names & {*matrix.policy["main_packages"]})
+        return count > 0, not stack.assumption, bool(stack.jobs), count, -len(stack.label)
 
     best = max(stacks, key=rank)
     others = [each.label for each in stacks if each.label != best.label]

@@ -85,6 +85,13 @@ def test_a_repository_that_lists_nothing_gets_what_its_training_code_imports(env
     assert "added wandb: train.py:1 imports wandb" in done.err
 
 
+def test_a_folder_is_pinned_from_its_training_list_and_not_from_that_of_its_server(envdoctor):
+    Path("README.md").write_text("```sh\npip install -r requirements.txt\n```\n")
+    Path("requirements.txt").write_text("fastapi\npydantic\n")
+    Path("requirements-train.txt").write_text("trl==0.19.1\n")
+    assert "trl==0.19.1" in lines(envdoctor("pin", ".", *TARGET, "--offline").out)
+
+
 def test_an_import_that_fits_no_stack_does_not_keep_the_others_out(pin):
     done = pin("", "import wandb, einops")
     assert (done.status, "wandb==1.0" in lines(done.out), "imports einops" in done.err) == (0, True, True)
