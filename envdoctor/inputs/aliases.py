@@ -37,8 +37,7 @@ def from_source(url: str) -> str:
 
 def names_other_accelerator(text: str) -> bool:
     """Whether an image's or a file's name says that it is not for NVIDIA's GPUs."""
-    return bool(
-        re.search(
-            r"rocm|ascend|gaudi|neuron|intel-?gpu|(?<![a-z])(cann|[nxth]pu|amd(?!64))(?![a-z])", text.lower()
-        )
-    )
+    # "Neuron" is also a common word in the names of projects and scripts.
+    neuron = r"neuronx|aws.?neuron|neuron.?sdk|(dockerfile|requirements).neuron(?![a-z])|trainium|inferentia"
+    others = r"rocm|ascend(?!ing)|gaudi|intel-?gpu|(?<![a-z])(cann|[nxth]pu|amd(?!64))(?![a-z])"
+    return re.search(f"{neuron}|{others}", text.lower()) is not None

@@ -22,6 +22,7 @@ _IN_PROSE = rf"[Pp]ython(?: version)?[ *`:=]*{_VERSION}(?!{_MORE_VERSIONS})"
 _AT_LEAST = (
     r"(?i)python(?: version)?[ *`:|-]*(?=(?:>=|\u2265) *3|3\.\d+(?:\.\d+)?(?:\+|%2B| or (?!3)))\W*(3\.1[1-9])"
 )
+_COMMENTED_OUT = r"#[ \t]*(?:conda|mamba|micromamba) create [^\n]*"
 _READMES = ("README.md", "Readme.md", "readme.md")
 _SOURCES = (
     (".python-version", _PINNED),
@@ -41,7 +42,7 @@ def find_stated_python(folder: str, sources: tuple[tuple[str, str], ...] = _SOUR
     """The version, or the limit such as ">=3.11", in the nearest file that has one. Several leave the choice open."""
     for each in _list_own_folders(folder):
         for name, pattern in sources:
-            text = reread_text(path := os.path.join(each, name))
+            text = re.sub(_COMMENTED_OUT, "", reread_text(path := os.path.join(each, name)))
             if found := text and list(re.finditer(pattern, text)):
                 version, line = found[0][1], text.count("\n", 0, found[0].start()) + 1
                 is_single = all(match[1] == version for match in found)

@@ -322,3 +322,20 @@ def test_a_notebook_with_pins_of_its_own_beside_the_list(check, remark, is_check
         }
     )
     assert ("unsatisfiable" in check(".")) == is_checked
+
+
+@pytest.mark.parametrize(("name", "expected"), [("troubleshooting.py", None), ("train.py", "error")])
+def test_a_python_2_tool_that_is_not_about_training(check, name, expected):  # noqa: F811
+    write({"requirements.txt": PINS.replace(" ", "\n"), "run.sh": f"python {name}\n"})
+    write({name: "print 'a'\n"})
+    assert check(".").get("code-syntax-error") == expected
+
+
+def test_a_dataset_without_an_owner_is_shown_with_its_call(envdoctor):
+    write({"README.md": INSTALL + "## Training" + block("python main.py")})
+    write(
+        {
+            "main.py": f"from datasets import load_dataset\nload_dataset('gsm8k')\n{IMPORT}SFTTrainer().train()\n"
+        }
+    )
+    assert "main.py:2  load_dataset('gsm8k')" in envdoctor("check", ".").out

@@ -7,6 +7,7 @@ import pytest
 
 from envdoctor.cli.main import main
 from envdoctor.inputs.stacks import read_stacks
+from envdoctor.model.keys import Key
 from tests.inputs.test_guides import PROJECT, block
 from tests.inputs.test_installs import _in_empty_folder  # noqa: F401
 
@@ -125,3 +126,17 @@ def test_a_list_for_a_side_task_is_optional_if_the_readme_names_no_install(check
     assert "error" in check(".").values()
     write({"requirements.txt": "torch==2.6.0\n"})
     assert "error" not in check(".").values()
+
+
+@pytest.mark.parametrize(
+    ("title", "is_read"), [("NeuronSpark", True), ("Neuron pruning", True), ("AWS Neuron", False)]
+)
+def test_a_title_with_the_word_neuron(title, is_read):
+    write({"README.md": f"# {title}\n{README}", "requirements.txt": "trl\n"})
+    assert ("README.md" in {each.label for each in read_stacks(["."])}) == is_read
+
+
+@pytest.mark.parametrize(("start", "python"), [("", "3.9"), ("# ", None)])
+def test_a_command_that_is_commented_out_states_no_python(start, python):
+    write({"README.md": block(f"{start}conda create -n app python=3.9"), "requirements.txt": "trl\n"})
+    assert read_stacks(["requirements.txt"])[0].text(Key.PYTHON) == python

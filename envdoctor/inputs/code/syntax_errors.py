@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 
 from envdoctor.inputs.code.files import PythonFile
+from envdoctor.inputs.installs.markdown import is_side_task
 from envdoctor.model.facts import Location, Observation
 
 _NEWER_SYNTAX = r"""(?i)\b(r?[ft]|[ft]r)["']|^\s*(type|except|lazy|(def|class) \w+\[)|\[[^\]]*\*"""
@@ -22,7 +23,9 @@ def check_syntax(file: PythonFile) -> Iterator[Observation]:
         line = "".join(file.text.split("\n")[(error.lineno or 1) - 1 :][:1])
         may_be_newer = "f-string" in error.msg or re.search(_NEWER_SYNTAX, line)
         is_template = re.search(r"\{[{%]", file.text)
-        if isinstance(error, IndentationError) or not (may_be_newer or is_template):
+        # A tool that does not train may run on a Python 2 of its own.
+        is_tool = "Missing parentheses" in error.msg and is_side_task(file.path)
+        if isinstance(error, IndentationError) or not (may_be_newer or is_template or is_tool):
             summary = f"Python cannot parse {file.path}: {error.msg}"
             yield Observation("code-syntax-error", summary, (), (Location(file.path, error.lineno),))
     except (ValueError, RecursionError, MemoryError):

@@ -193,7 +193,8 @@ class _CodeReader:
                     ]
                     if all(found) and call.only_with == ((),):
                         last = found[-1][0]
-                        yield FLAG(name), Fact(True, Location(call.location.path, last.line, f"{last.name}="))
+                        shown = f"{last.name}=" if last.name else f"{call.target.last}({last.value!r})"
+                        yield FLAG(name), Fact(True, Location(call.location.path, last.line, shown))
 
     def _find_impossible(self, files: Files) -> Values:
         described = [self._code.files[path] for path in files]
