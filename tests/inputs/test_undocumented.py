@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from envdoctor.cli.main import main
+from envdoctor.inputs.python_version import find_stated_python
 from envdoctor.inputs.stacks import read_stacks
-from envdoctor.model.keys import Key
 from tests.inputs.test_guides import PROJECT, block
 from tests.inputs.test_installs import _in_empty_folder  # noqa: F401
 
@@ -138,5 +138,5 @@ def test_a_title_with_the_word_neuron(title, is_read):
 
 @pytest.mark.parametrize(("start", "python"), [("", "3.9"), ("# ", None)])
 def test_a_command_that_is_commented_out_states_no_python(start, python):
-    write({"README.md": block(f"{start}conda create -n app python=3.9"), "requirements.txt": "trl\n"})
-    assert read_stacks(["requirements.txt"])[0].text(Key.PYTHON) == python
+    write({"README.md": block(f"{start}conda create -n app python=3.9")})
+    assert getattr(find_stated_python(""), "value", None) == python
