@@ -119,11 +119,16 @@ class InstallRequest:
                 origin=package.origin,
             )
             for package in read_locked_packages(read_text(lock), lock, frozenset(chosen), python)
-            if package.url or package.version
+            if (package.url or package.version)
+            and package.name not in self.list_chosen("--no-install-package")
         )
         # A sync takes the lock as it stands, whatever its packages declare.
         locked = Install(requirements, overrides=requirements, no_deps=True, installer=self.installer)
-        return locked._replace(requires_python=project.base.requires_python)
+        return locked._replace(
+            requires_python=project.base.requires_python,
+            no_build_isolation=project.settings.no_build_isolation
+            or read_flags(self.arguments).no_build_isolation,
+        )
 
     def list_extras(self, project: Project) -> list[str]:
         named = project.extras if "--all-extras" in self.arguments.options else self.list_chosen("--extra")
