@@ -72,11 +72,16 @@ class CodeAssigner:
             )
         )
         self._source_paths = {path for path, _ in self._sources}
+        self._self_contained = {
+            each.path
+            for each in inputs.documents
+            if each.kind in ("notebook", "python") and each.path in self._source_paths
+        }
         self._usual = {path for path, facts in self._sources if not facts.assumption}
         self._serving: dict[str, set[str]] = {}
         self._folders: dict[str, list[str]] = {}
         for each in inputs.documents:
-            if each.path in self._source_paths and each.kind != "notebook":
+            if each.path in self._source_paths and each.kind not in ("notebook", "python"):
                 paths = (each.path, *each.stands_for)
                 self._folders[each.path] = [folder for path in paths for folder in list_script_folders(path)]
                 for folder in self._folders[each.path]:
@@ -102,7 +107,7 @@ class CodeAssigner:
         return frozenset()
 
     def _is_served(self, path: str, pins: str) -> bool:
-        if path.endswith(".ipynb") and path in self._source_paths:
+        if path in self._self_contained:
             return path == pins
         return pins in self._find_pins(os.path.dirname(path)) if self._sources else not pins
 
@@ -132,7 +137,9 @@ class CodeAssigner:
                 runs_here = self._is_served(script.path, pins) and not self._affected.isdisjoint(
                     (script.path, pins)
                 )
-            yield from launches if runs_here else ()
+            for launch in launches:
+                if launch.path == pins if launch.path in self._self_contained else runs_here:
+                    yield launch
 
     def _find_disputed(self, pins: str) -> frozenset[str]:
         """The packages that other pins for the same folders want in other versions."""

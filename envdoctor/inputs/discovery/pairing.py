@@ -91,7 +91,7 @@ def _group_by_folder(stacks: Sequence[tuple[Document, Facts]]) -> dict[str, list
     """The stacks that the scripts in each folder may run on."""
     serving: dict[str, list[Candidate]] = {}
     for number, (document, stack) in enumerate(stacks):
-        if requests := find_core_requests(stack):
+        if document.kind != "python" and (requests := find_core_requests(stack)):
             words, paths = _split_words(os.path.basename(stack.label)), (document.path, *document.stands_for)
             for folder in dict.fromkeys(each for path in paths for each in list_script_folders(path)):
                 candidate = Candidate(

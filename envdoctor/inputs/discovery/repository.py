@@ -12,6 +12,7 @@ from envdoctor.inputs.discovery.folders import folders_above, list_script_folder
 from envdoctor.inputs.discovery.pairing import find_core_requests
 from envdoctor.inputs.discovery.sequences import follow_sequences
 from envdoctor.inputs.discovery.undocumented import follow_readmes
+from envdoctor.inputs.discovery.uv_scripts import add_script_stacks
 from envdoctor.inputs.discovery.walk import find_files, may_hold_facts
 from envdoctor.inputs.documents import Document, read_document
 from envdoctor.inputs.kinds import (
@@ -120,7 +121,9 @@ def select_independent(
     followed = follow_sequences(list(_mark_add_ons(list(kept.values()))))
     projects = _find_projects(documents)
     rated, code = follow_readmes(followed, files, root, set(changed), projects)
-    return list(_add_frameworks(rated, projects)), code
+    rated = add_script_stacks(list(_add_frameworks(rated, projects)), root)
+    own = (each.path for each in rated if each.kind == "python" and each.stacks)
+    return rated, list(dict.fromkeys([*code, *own]))
 
 
 def _find_projects(documents: list[Document]) -> dict[str, Requirement]:
