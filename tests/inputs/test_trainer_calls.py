@@ -90,6 +90,7 @@ def test_a_framework_that_is_imported_inside_a_function(judge, start, expected):
         ("print 'a'\n", "error"),
         ("x = f'{a['b']}'\n", None),
         ("type X = int\n", None),
+        ("#!/usr/bin/env bash\nnohup python -m app &\n", None),
     ],
 )
 def test_a_script_that_no_python_can_parse(judge, code, expected):
@@ -339,3 +340,10 @@ def test_a_dataset_without_an_owner_is_shown_with_its_call(envdoctor):
         }
     )
     assert "main.py:2  load_dataset('gsm8k')" in envdoctor("check", ".").out
+
+
+@pytest.mark.parametrize("folder", ["scripts", "unsloth"])
+def test_a_folder_that_is_named_after_unsloth_does_not_hide_it(judge, folder):
+    code = f"import unsloth\n{IMPORT}SFTTrainer('m', tokenizer=None).train()\n"
+    install = "# App\n## Install" + block("pip install unsloth")
+    assert KEYWORD not in judge({f"{folder}/train.py": code}, f"python {folder}/train.py", install)

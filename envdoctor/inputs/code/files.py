@@ -14,7 +14,7 @@ from envdoctor.errors import InputError
 from envdoctor.inputs.discovery.folders import list_enclosing_folders
 from envdoctor.inputs.kinds import is_unit_test
 from envdoctor.inputs.text import read_text
-from envdoctor.knowledge.api_index import list_indexed_packages
+from envdoctor.knowledge.api_index import list_indexed_packages, list_rewritten_packages
 
 MAX_CODE_BYTES = 2 * 2**20
 _IMPORT = re.compile(r"[ \t]*(?:from +(\.*)([\w.]*) +)?import\b *(\([^)]*\)|(?:[^\n#;\\]|\\\n)*)")
@@ -147,7 +147,8 @@ class Repository:
         for above in (*list_enclosing_folders(folder), self._locate_folder(folder)[0]):
             for root in (above, os.path.join(above, "src")):
                 entries = self._list_folder(root)
-                if name in list_indexed_packages():
+                # An installed framework comes before a folder of its name that has no __init__.py.
+                if name in list_indexed_packages() or name in list_rewritten_packages():
                     found = "__init__.py" not in entries and self._find_file(root, name) is not None
                 else:
                     found = f"{name}.py" in entries or (name in entries and self._holds_python(root, name))

@@ -15,6 +15,8 @@ _NEWER_SYNTAX = r"""(?i)\b(r?[ft]|[ft]r)["']|^\s*(type|except|lazy|(def|class) \
 
 
 def check_syntax(file: PythonFile) -> Iterator[Observation]:
+    if re.match(r"#!.*\b(ba|z)?sh\b", file.text):  # a shell script, whatever its name says
+        return
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
