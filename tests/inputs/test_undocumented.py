@@ -140,3 +140,9 @@ def test_a_title_with_the_word_neuron(title, is_read):
 def test_a_command_that_is_commented_out_states_no_python(start, python):
     write({"README.md": block(f"{start}conda create -n app python=3.9")})
     assert getattr(find_stated_python(""), "value", None) == python
+
+
+@pytest.mark.parametrize(("folder", "is_read"), [("src", True), ("unsloth_compiled_cache", False)])
+def test_the_files_that_unsloth_generates_are_not_the_user_s_code(check, folder, is_read):
+    write({"requirements.txt": "trl==0.23.1\n", f"{folder}/old.py": "from trl import NoSuchTrainer\n"})
+    assert ("code-missing-name" in check(".")) == is_read

@@ -31,6 +31,7 @@ from envdoctor.inputs.text import MAX_BYTES, decode
 _SKIPPED_FOLDERS = frozenset(
     {
         *(".git", ".hg", "__pycache__", "node_modules", "site-packages", ".ipynb_checkpoints", "wandb"),
+        "unsloth_compiled_cache",  # written again for the installed versions at each start
         *(".venv", ".tox", ".nox", ".mypy_cache", ".pytest_cache", ".ruff_cache"),
     }
 )
