@@ -347,3 +347,75 @@ def test_a_folder_that_is_named_after_unsloth_does_not_hide_it(judge, folder):
     code = f"import unsloth\n{IMPORT}SFTTrainer('m', tokenizer=None).train()\n"
     install = "# App\n## Install" + block("pip install unsloth")
     assert KEYWORD not in judge({f"{folder}/train.py": code}, f"python {folder}/train.py", install)
+
+
+def test_dpo_with_plain_arguments_that_the_script_completes(judge):
+    code = """import transformers, trl
+args = transformers.TrainingArguments()
+args.model_init_kwargs = None
+trl.DPOTrainer(model, args=args).train()
+"""
+    assert judge({"main.py": code}) == {}
+    assert judge({"main.py": code.replace("model_init_kwargs", "seed")}) == {
+        "trl-dpo-needs-own-config": "error"
+    }
+
+
+@pytest.mark.parametrize(
+    ("loading", "is_error"),
+    [
+        ("AutoModel.from_pretrained(config.model_name_or_path)", False),
+        ("AutoModel.from_pretrained(name, quantization_config=trl.get_quantization_config(config))", True),
+        ("AutoModel.from_pretrained(name, **options(config.load_in_4bit))", True),
+        ("other_package.load(config)", True),
+    ],
+)
+@pytest.mark.parametrize("setting", ["--load_in_4bit", "--config job.yaml"])
+def test_a_flag_counts_only_if_the_script_may_apply_it(judge, loading, setting, is_error):
+    code = f"""import trl
+from transformers import AutoModel
+args, config = trl.TrlParser((trl.SFTConfig, trl.ModelConfig)).parse_args_and_config()
+trl.SFTTrainer({loading}, args=args).train()
+"""
+    recipe = "model_name_or_path: Qwen/Qwen3-8B\nlearning_rate: 0.1\nload_in_4bit: true\n"
+    files = {"main.py": code, "job.yaml": recipe}
+    install = "# App\n## Install" + block(f"python -m venv .venv\npip install {PINS}")
+    found = judge(files, f"python main.py {setting}", install)
+    assert ("launch-needs-bitsandbytes" in found) == is_error
+
+
+@pytest.mark.parametrize(
+    ("start", "expected"),
+    [
+        ("import app.job", "error"),
+        ("try:\n    import app.job\nexcept Exception:\n    pass", None),
+        ("", None),
+    ],
+)
+def test_an_imported_module_that_no_python_can_parse(judge, start, expected):
+    files = {"main.py": f"{start}\n{IMPORT}SFTTrainer(model).train()", "app/job.py": f"{IMPORT}try:\nx = 1\n"}
+    assert judge(files).get("code-syntax-error") == expected
+
+
+@pytest.mark.parametrize(
+    ("recipe", "expected"),
+    [("python $(SCRIPT)", "warning"), ("ruff check $(SCRIPT)", "error"), ("python serve.py", "error")],
+)
+def test_a_make_target_that_trains_under_another_name(judge, recipe, expected):
+    files = {
+        "Makefile": f"SCRIPT = finetune.py\nrun:\n\t{recipe}\n",
+        "finetune.py": f"{IMPORT}SFTTrainer(model).train()",
+        "train.py": f"{IMPORT}SFTConfig(warmup_ratio=1)",
+    }
+    assert list(judge(files, "make run").values()) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("remark", "own", "expected"),
+    [("", "LICENSE.txt", "warning"), ("", "NOTES.txt", "error"), ("Start with scorer.", "LICENSE", "error")],
+)
+def test_the_list_of_another_project_in_a_subfolder(check, remark, own, expected):  # noqa: F811
+    write({"README.md": f"# App\n{remark}", "requirements.txt": PINS.replace(" ", "\n")})
+    write({"scorer/README.md": "# Scorer", f"scorer/{own}": "Text"})
+    write({"scorer/requirements.txt": "torch\ndatasets==2.5.2\npyarrow==21.0.0"})
+    assert check(".")["datasets-pyarrow-extension-type"] == expected

@@ -189,7 +189,8 @@ class CodeAssigner:
         gaps = tuple(Unchecked(f"the Python in {error.path}", error.cause) for error in errors if error)
         facts = add_import_facts(facts, code)
         for path, file in code.files.items() if gaps else ():
-            if file.reach == "entry" and path.endswith(".py") and self._repository.open(path).error:
+            is_loaded = file.reach in ("entry", "imported") and path.endswith(".py")
+            if is_loaded and self._repository.open(path).error:
                 from envdoctor.inputs.code.syntax_errors import check_syntax
 
                 found = check_syntax(self._repository.open(path))

@@ -16,7 +16,8 @@ from envdoctor.model.facts import Fact, Job
 from envdoctor.model.keys import Key
 
 _MAX_LINKS_DEEP = 2
-_MAKES_TRAINING = r"(?m)(^[ $]*|`)make +[\w-]*(train|tune|sft|dpo|grpo|ppo)"
+_MAKE = r"(?m)(?:^[ $]*|`)make +([\w-]+)"
+_TRAINING_TARGET = r"train|tune|sft|dpo|grpo|ppo"
 _OTHER_PAGE = (
     r"(?i)readme[._-](?!md|rst)|[_-]readme|contribut|change|faq|troubleshoot|license|(agents|claude)\.md"
 )
@@ -123,8 +124,21 @@ class Manual:
         if launch.jobs or launch.code:
             self.commands[page] = Document(path, "script", launch=launch, uses=used)
         makefile = os.path.join(folder, "Makefile")
-        is_made = makefile in self._files and re.search(_MAKES_TRAINING, text)
+        targets = re.findall(_MAKE, text) if makefile in self._files else []
+        is_made = targets and self._makes_training(makefile, targets)
         self._add({page, *self._mentions.find_files(text, folder), *([makefile] if is_made else ())})
+
+    def _makes_training(self, makefile: str, targets: list[str]) -> bool:
+        """Whether the name or the commands of one of the targets are about training."""
+        from envdoctor.inputs.installs.makefile import list_commands
+
+        path = os.path.join(self._root, makefile)
+        commands = list_commands(reread_text(path), path, targets) if makefile in self._documents else ()
+        runs = (each for each in commands if not re.search(r"\b(install|rm|ruff|black|flake8|mypy)\b", each))
+        programs = (name for each in runs for name in re.findall(r"[\w/.-]+\.(?:py|sh)\b|-m +[\w.]+", each))
+        return any(re.search(_TRAINING_TARGET, each) for each in targets) or any(
+            re.search(_TRAINING_TARGET, each) and not is_side_task(each) for each in programs
+        )
 
     def _add(self, paths: Iterable[str]) -> None:
         """Also adds the files that the scripts among them name."""

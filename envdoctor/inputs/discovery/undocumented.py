@@ -233,7 +233,9 @@ class _Rater:
         """The README names no install, and a reader would rather take another list of packages."""
         is_project = document.kind == "project" and os.sep not in name and self._has_training
         is_side = document.kind in _PACKAGE_FILES and not document.launch.jobs and is_side_task(name)
-        if self._has_install or not (self._manual.named and document.stacks and (is_project or is_side)):
+        is_other = document.kind in _PACKAGE_FILES and self._is_other_project(os.path.dirname(name))
+        is_second = is_project or is_side or is_other
+        if self._has_install or not (self._manual.named and document.stacks and is_second):
             return False
         lists = [
             path
@@ -241,7 +243,16 @@ class _Rater:
             if any(map(find_core_requests, each.stacks))
             for path in self._list_package_files(own, each)
         ]
-        return "requirements.txt" in lists if is_project else not all(map(is_side_task, lists))
+        if is_project:
+            return "requirements.txt" in lists
+        return any(not is_side_task(path) and (is_side or os.sep not in path) for path in lists)
+
+    def _is_other_project(self, folder: str) -> bool:
+        """A subfolder with a README and a licence of its own, which the repository's README does not mention."""
+        if not folder or os.path.basename(folder) in self._manual.text:
+            return False
+        names = [each.lower() for each in os.listdir(os.path.join(self._root, folder))]
+        return any(map(is_readme, names)) and any(each.startswith(("license", "licence")) for each in names)
 
     def _is_only_way(self, name: str) -> bool:
         """The README trains but says nothing of an install, and this is the one list of packages."""

@@ -48,6 +48,12 @@ def read_makefile(text: str, path: str, reader: RequirementsReader) -> ScriptFac
     return ScriptFacts(list(stacks.values()), script.finish_jobs())
 
 
+def list_commands(text: str, path: str, goals: list[str]) -> list[str]:
+    """What `make` runs for these targets, with the variables filled in."""
+    makefile = _Makefile(text, path)
+    return [makefile.expand(recipe.text) for goal in goals for recipe in makefile.recipes(goal)]
+
+
 class _Makefile:
     def __init__(self, text: str, path: str) -> None:
         self.path = path

@@ -83,6 +83,9 @@ class _CodeReader:
         self._list_calls = functools.cache(
             lambda files: [call for path in sorted(files) for call in self._calls.get(path, ())]
         )
+        self._list_words = functools.cache(
+            lambda files: frozenset[str]().union(*(code.files[path].words for path in files))
+        )
         self._read_settings = functools.cache(self._find_settings)
         self._read_models = functools.cache(self._find_models)
         self._read_trainers = functools.cache(self._find_trainers)
@@ -119,6 +122,8 @@ class _CodeReader:
 
     def complete(self, job: Job, files: Files | None, other_files: Files) -> Iterator[Job]:
         job = job._replace(files=files, other_files=other_files)
+        if files and not _is_wrapped(job):
+            job = self._drop_stored_flags(job, files)
         if not files or _is_recipe(job) or _is_wrapped(job):
             return iter([job])
         settled = self._read_settings(files)
@@ -141,6 +146,15 @@ class _CodeReader:
         if ScriptKey.COMMAND in values:
             values[ScriptKey.LEFT_OFF] = Fact(" ".join(self._list_left_off(values)))
         return self.add_models(job._replace(values=values), files)
+
+    def _drop_stored_flags(self, job: Job, files: Files) -> Job:
+        """Removes each flag that the script parses but never applies, and the settings that follow from it."""
+        table, words = self._tables["stored_flags"], self._list_words(files)
+        if not words.issuperset(table["with"]) or self._hides_settings(files):
+            return job
+        idle = (job.values.get(FLAG(name)) for name, own in table["unless"].items() if words.isdisjoint(own))
+        origins = {fact.origin for fact in idle if fact and fact.origin}
+        return job._replace(values={key: one for key, one in job.values.items() if one.origin not in origins})
 
     def _list_left_off(self, values: Values) -> Iterator[str]:
         flags = {
@@ -180,8 +194,9 @@ class _CodeReader:
         return self._find_impossible(files) | settings | dict(self._list_call_flags(files))
 
     def _list_call_flags(self, files: Files) -> Iterator[tuple[str, Fact]]:
+        words = self._list_words(files)
         for name, row in self._tables["flags_of_calls"].items():
-            for call in self._list_calls(files):
+            for call in self._list_calls(files) if words.isdisjoint(row.get("unless", ())) else ():
                 if call.is_sure and not call.patched and re.fullmatch(row["call"], call.target.dotted):
                     given = [
                         (f"{each.name}={each.maker or repr(each.value)}", each)
@@ -196,16 +211,17 @@ class _CodeReader:
                         shown = f"{last.name}=" if last.name else f"{call.target.last}({last.value!r})"
                         yield FLAG(name), Fact(True, Location(call.location.path, last.line, shown))
 
-    def _find_impossible(self, files: Files) -> Values:
-        described = [self._code.files[path] for path in files]
+    def _hides_settings(self, files: Files) -> bool:
         frameworks = set(self._tables["frameworks"])
-        if any(
+        return any(
             "*" in file.dynamic or file.imports & frameworks or file.reach == "unreached"
-            for file in described
-        ):
+            for file in map(self._code.files.__getitem__, files)
+        )
+
+    def _find_impossible(self, files: Files) -> Values:
+        if self._hides_settings(files):
             return {}
-        words = frozenset[str]().union(*(file.words for file in described))
-        rows = self._tables["settings"].items()
+        words, rows = self._list_words(files), self._tables["settings"].items()
         return {LAUNCH(name): Fact(row["then"]) for name, row in rows if words.isdisjoint(row["unless"])}
 
     def add_models(self, job: Job, files: Files) -> Iterator[Job]:

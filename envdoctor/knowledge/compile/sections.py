@@ -175,7 +175,10 @@ def _models(source: Path) -> Sections:
 
 def _parts(source: Path) -> Sections:
     table = _toml(source / "parts.toml")
-    words = {*table["words"], *(word for row in table["settings"].values() for word in row["unless"])}
+    rows, stored = (*table["settings"].values(), *table["flags_of_calls"].values()), table["stored_flags"]
+    words = set(table["words"]).union(
+        stored["with"], *stored["unless"].values(), *(row.get("unless", ()) for row in rows)
+    )
     return {"parts": table | {"words": sorted(words)}}
 
 
