@@ -132,13 +132,13 @@ class Manual:
         """Whether the name or the commands of one of the targets are about training."""
         from envdoctor.inputs.installs.makefile import list_commands
 
+        if any(re.search(_TRAINING_TARGET, each) for each in targets):
+            return True
         path = os.path.join(self._root, makefile)
         commands = list_commands(reread_text(path), path, targets) if makefile in self._documents else ()
         runs = (each for each in commands if not re.search(r"\b(install|rm|ruff|black|flake8|mypy)\b", each))
         programs = (name for each in runs for name in re.findall(r"[\w/.-]+\.(?:py|sh)\b|-m +[\w.]+", each))
-        return any(re.search(_TRAINING_TARGET, each) for each in targets) or any(
-            re.search(_TRAINING_TARGET, each) and not is_side_task(each) for each in programs
-        )
+        return any(re.search(_TRAINING_TARGET, each) and not is_side_task(each) for each in programs)
 
     def _add(self, paths: Iterable[str]) -> None:
         """Also adds the files that the scripts among them name."""

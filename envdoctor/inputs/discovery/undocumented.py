@@ -231,11 +231,12 @@ class _Rater:
 
     def _is_second_list(self, name: str, document: Document) -> bool:
         """The README names no install, and a reader would rather take another list of packages."""
+        if self._has_install or not (self._manual.named and document.stacks):
+            return False
         is_project = document.kind == "project" and os.sep not in name and self._has_training
         is_side = document.kind in _PACKAGE_FILES and not document.launch.jobs and is_side_task(name)
         is_other = document.kind in _PACKAGE_FILES and self._is_other_project(os.path.dirname(name))
-        is_second = is_project or is_side or is_other
-        if self._has_install or not (self._manual.named and document.stacks and is_second):
+        if not (is_project or is_side or is_other):
             return False
         lists = [
             path
