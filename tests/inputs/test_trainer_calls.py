@@ -367,6 +367,7 @@ trl.DPOTrainer(model, args=args).train()
         ("AutoModel.from_pretrained(config.model_name_or_path)", False),
         ("AutoModel.from_pretrained(name, quantization_config=trl.get_quantization_config(config))", True),
         ("AutoModel.from_pretrained(name, **options(config.load_in_4bit))", True),
+        ("AutoModel.from_pretrained(name, **config.__dict__)", True),
         ("other_package.load(config)", True),
     ],
 )
@@ -399,7 +400,13 @@ def test_an_imported_module_that_no_python_can_parse(judge, start, expected):
 
 @pytest.mark.parametrize(
     ("recipe", "expected"),
-    [("python $(SCRIPT)", "warning"), ("ruff check $(SCRIPT)", "error"), ("python serve.py", "error")],
+    [
+        ("python $(SCRIPT)", "warning"),
+        ("cd . && \\\n\tpython $(SCRIPT)", "warning"),
+        ("ruff check $(SCRIPT)", "error"),
+        ("python serve.py", "error"),
+        ("python support.py", "error"),
+    ],
 )
 def test_a_make_target_that_trains_under_another_name(judge, recipe, expected):
     files = {

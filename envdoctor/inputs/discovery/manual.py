@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from envdoctor.inputs.discovery.mentions import Mentions
 from envdoctor.inputs.documents import Document
-from envdoctor.inputs.installs.markdown import is_side_task, split_side_tasks
+from envdoctor.inputs.installs.markdown import is_side_task, is_training, split_side_tasks
 from envdoctor.inputs.kinds import classify_name, is_code
 from envdoctor.inputs.text import reread_text
 from envdoctor.knowledge.frameworks import load_packages
@@ -17,7 +17,6 @@ from envdoctor.model.keys import Key
 
 _MAX_LINKS_DEEP = 2
 _MAKE = r"(?m)(?:^[ $]*|`)make +([\w-]+)"
-_TRAINING_TARGET = r"train|tune|sft|dpo|grpo|ppo"
 _OTHER_PAGE = (
     r"(?i)readme[._-](?!md|rst)|[_-]readme|contribut|change|faq|troubleshoot|license|(agents|claude)\.md"
 )
@@ -130,15 +129,22 @@ class Manual:
 
     def _makes_training(self, makefile: str, targets: list[str]) -> bool:
         """Whether the name or the commands of one of the targets are about training."""
-        from envdoctor.inputs.installs.makefile import list_commands
+        from envdoctor.inputs.installs.makefile import list_recipe_lines
 
-        if any(re.search(_TRAINING_TARGET, each) for each in targets):
+        if any(map(is_training, targets)):
             return True
-        path = os.path.join(self._root, makefile)
-        commands = list_commands(reread_text(path), path, targets) if makefile in self._documents else ()
-        runs = (each for each in commands if not re.search(r"\b(install|rm|ruff|black|flake8|mypy)\b", each))
-        programs = (name for each in runs for name in re.findall(r"[\w/.-]+\.(?:py|sh)\b|-m +[\w.]+", each))
-        return any(re.search(_TRAINING_TARGET, each) and not is_side_task(each) for each in programs)
+        if not (document := self._documents.get(makefile)):
+            return False
+        launch = document.launch
+        lines = list_recipe_lines(reread_text(document.path), document.path, targets)
+        programs = [
+            each.program
+            for each in (launch.code.launches if launch.code else ())
+            if each.origin.line in lines
+        ]
+        return any(is_training(each) and not is_side_task(each) for each in programs) or any(
+            job.origin.line in lines and Key.LAUNCH_METHOD in job.values for job in launch.jobs
+        )
 
     def _add(self, paths: Iterable[str]) -> None:
         """Also adds the files that the scripts among them name."""

@@ -48,10 +48,15 @@ def read_makefile(text: str, path: str, reader: RequirementsReader) -> ScriptFac
     return ScriptFacts(list(stacks.values()), script.finish_jobs())
 
 
-def list_commands(text: str, path: str, goals: list[str]) -> list[str]:
-    """What `make` runs for these targets, with the variables filled in."""
+def list_recipe_lines(text: str, path: str, goals: list[str]) -> set[int]:
+    """The lines that `make` runs for these targets."""
     makefile = _Makefile(text, path)
-    return [makefile.expand(recipe.text) for goal in goals for recipe in makefile.recipes(goal)]
+    return {
+        recipe.line + offset
+        for goal in goals
+        for recipe in makefile.recipes(goal)
+        for offset in range(recipe.text.count("\n") + 1)
+    }
 
 
 class _Makefile:

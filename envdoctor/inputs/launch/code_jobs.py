@@ -150,7 +150,8 @@ class _CodeReader:
     def _drop_stored_flags(self, job: Job, files: Files) -> Job:
         """Removes each flag that the script parses but never applies, and the settings that follow from it."""
         table, words = self._tables["stored_flags"], self._list_words(files)
-        if not words.issuperset(table["with"]) or self._hides_settings(files):
+        loads_model = words.issuperset(table["with"])
+        if not loads_model or words.intersection(table["passed_on"]) or self._hides_settings(files):
             return job
         idle = (job.values.get(FLAG(name)) for name, own in table["unless"].items() if words.isdisjoint(own))
         origins = {fact.origin for fact in idle if fact and fact.origin}

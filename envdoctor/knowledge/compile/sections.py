@@ -177,7 +177,10 @@ def _parts(source: Path) -> Sections:
     table = _toml(source / "parts.toml")
     rows, stored = (*table["settings"].values(), *table["flags_of_calls"].values()), table["stored_flags"]
     words = set(table["words"]).union(
-        stored["with"], *stored["unless"].values(), *(row.get("unless", ()) for row in rows)
+        stored["with"],
+        stored["passed_on"],
+        *stored["unless"].values(),
+        *(row.get("unless", ()) for row in rows),
     )
     return {"parts": table | {"words": sorted(words)}}
 
