@@ -49,6 +49,7 @@ class Document(NamedTuple):
     stands_for: tuple[str, ...] = ()  # the files that it installs, and whose scripts run on its stacks
     mistakes: tuple[InputError, ...] = ()  # what the installer would refuse, here or in a file that it uses
     is_aside: bool = False  # a script of the repository's own that the README does not lead to
+    is_unread: bool = False  # it is parsed only if the README makes it matter
 
     @property
     def is_launch_only(self) -> bool:
@@ -136,7 +137,7 @@ def _read_script(document: Document, text: str, reader: RequirementsReader) -> D
         from envdoctor.inputs.installs.notebook import read_notebook as read
     elif document.kind == "yaml" and is_manifest(text):
         from envdoctor.inputs.installs.manifests import read_manifest as read
-    elif document.kind == "script" and (may_install(text) or re.search(_CALLS_SETUP, text)):
+    elif document.kind == "script" and may_set_up(text):
         from envdoctor.inputs.installs.script import read_script as read
     else:
         return _read_launch(document, text)
@@ -144,6 +145,10 @@ def _read_script(document: Document, text: str, reader: RequirementsReader) -> D
     if document.kind == "yaml" and not (stacks or launch.jobs or launch.unchecked):
         return _read_launch(document, text)  # a recipe may have a key such as `run` too
     return document._replace(stacks=tuple(stacks), launch=launch)
+
+
+def may_set_up(script: str) -> bool:
+    return may_install(script) or re.search(_CALLS_SETUP, script) is not None
 
 
 def _read_launch(document: Document, text: str) -> Document:

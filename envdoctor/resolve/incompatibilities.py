@@ -97,6 +97,9 @@ class _RuleCompiler:
             kind = number if is_about_model else tuple(map(context.look_up, keys))
             if kind not in holding:
                 holding[kind] = self._filter(rule.when, context, False, [{}])
+                # Only for a fault on import can the job's code remove an assumption.
+                if rule.stage != "import" and not self._filter(rule.assume, context, True, holding[kind]):
+                    holding[kind] = []
             if holding[kind]:
                 fitted = fit_to_use(rule, context)
                 if (

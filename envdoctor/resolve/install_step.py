@@ -115,6 +115,7 @@ class InstallStep:
             unbound.update(filter(is_cuda_library, (*roots, *fixed)))
         if install.no_deps:
             unbound.update(roots, self._foreign)
+        self._unbound = frozenset(unbound)
         return CandidateSet(
             self._matrix,
             self._platform,
@@ -147,20 +148,42 @@ class InstallStep:
                 held = union(self.candidates.select_built_with(name, each) for each in ranges)
                 yield rule_out(name, ~held & ~ABSENT, f"is not on PyTorch's {' or '.join(builds)} index")
 
+    @functools.cached_property
+    def _problem(self) -> object:
+        """All that decides the solution. The lines that it came from do not."""
+        lines = tuple(one._replace(origin=None) for one in self._install.requirements)
+        return (
+            (self._install._replace(requirements=lines), self._platform, self._matrix, self._unbound),
+            tuple(tuple(one.terms.items()) for one in (*self._unavailable, *self._limits)),
+            tuple(self.candidates.domains.items()),
+            tuple(self.kept.items()),
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, InstallStep) and self._problem == other._problem
+
+    def __hash__(self) -> int:
+        return hash(self._problem)
+
     def solve(self) -> Terms | None:
         """Also fills `disputed`: where requests limit each other, installers differ on which one goes back."""
+        chosen, self.disputed = _solve_once(self)
+        return chosen
+
+    def follow_installers(self) -> tuple[Terms | None, set[str]]:
+        disputed: set[str] = set()
         request = self._build_request()
         if (by_pip := self._choose(follow_pip(request))) is None:
-            return None
+            return None, disputed
         if self._install.prerelease:  # the requirements of a pre-release are not known
-            self.disputed = self.find_affected(by_pip, set(self._list_behind_prerelease(by_pip)))
+            disputed = self.find_affected(by_pip, set(self._list_behind_prerelease(by_pip)))
         if self._install.installer == "pip":
-            return by_pip
+            return by_pip, disputed
         tried = UvSearch(request).follow()
         is_same = all(choice == by_pip.get(name, choice) for name, choice in tried.items())
         by_uv = by_pip if is_same else self._choose(tried) or by_pip
-        self.disputed |= {name for name in by_pip if by_pip[name] != by_uv[name]}
-        return by_uv if self._install.installer == "uv" else by_pip
+        disputed |= {name for name in by_pip if by_pip[name] != by_uv[name]}
+        return by_uv if self._install.installer == "uv" else by_pip, disputed
 
     def _list_behind_prerelease(self, chosen: Terms) -> Iterator[str]:
         for name, choice in chosen.items():
@@ -356,3 +379,7 @@ class InstallStep:
             return line.origin if package.name in self.pins else line.origin._replace(text=text)
         paths = [one.origin.path for one in self._install.requirements if one.origin]
         return Location(paths[0], None, text) if paths else None
+
+
+# The same step often stands in several files, and a plan tries it again after other earlier steps.
+_solve_once = functools.lru_cache(maxsize=256)(InstallStep.follow_installers)

@@ -111,7 +111,7 @@ class UvSearch:
         self._open: dict[str, Choices] = defaultdict(lambda: ANY_CHOICE)
         self._chosen: dict[str, Choices] = {}
         self._trail: list[_Assignment] = []
-        self._known: dict[str, list[Terms]] = defaultdict(list)  # combinations that are not allowed
+        self._known: dict[str, dict[object, Terms]] = defaultdict(dict)  # combinations that are not allowed
         self._tried: dict[str, Choices] = defaultdict(Choices)
         self._priority: dict[str, tuple[int, int]] = {}
         self._queue: dict[str, tuple[tuple[int, int], str]] = {}
@@ -177,7 +177,8 @@ class UvSearch:
         self._tried[name] |= choice
         for need in needs:
             self._notice(need)
-            self._learn({name: need.declared_by & self._tried[name], need.name: ~need.admitted})
+            # As in PubGrub, the releases that share a requirement share one combination.
+            self._learn({name: need.declared_by & self._tried[name], need.name: ~need.admitted}, (name, need))
         left = self._open
         refusing = (
             one.name for one in needs if not left[one.name] & left[_strip_extra(one.name)] & one.admitted
@@ -197,9 +198,12 @@ class UvSearch:
             if key[1] and self._counts[key] == _CONFLICTS:
                 self._due.append(key)
 
-    def _learn(self, terms: Terms) -> None:
+    def _learn(self, terms: Terms, key: object = None) -> None:
+        """The terms replace earlier ones with the same key."""
+        key = key or id(terms)
         for name in terms:
-            self._known[name].append(terms)
+            self._known[name].pop(key, None)
+            self._known[name][key] = terms
 
     def _assign(self, name: str, choices: Choices, cause: Terms | None) -> None:
         before = self._open[name]
@@ -224,7 +228,7 @@ class UvSearch:
         """Returns False if there is no solution."""
         changed, left = [tried], self._open
         while changed:
-            for terms in reversed(self._known[changed.pop()]):
+            for terms in reversed(self._known[changed.pop()].values()):
                 undecided = None
                 for name, mask in terms.items():
                     if left[name] & ~mask:

@@ -39,11 +39,12 @@ def read_changed(
     ]
     files = [*inputs, *others]
     if is_reconfigured:
-        documents, code = select_independent(list(read_all(_select_inputs(files), find_settings)), files)
+        documents = list(read_all(_select_inputs(files), find_settings))
+        documents, code = select_independent(documents, files, find_settings)
         return documents, None, code
     real = set(map(os.path.realpath, changed))
     related = _read_related(list(inputs), changed, others, find_settings)
-    documents, code = select_independent(related, files, ".", real)
+    documents, code = select_independent(related, files, find_settings, ".", real)
     # Any script may import a changed module, whether the README leads to it or not.
     return documents, real, list(filter(is_code, files)) if any(map(is_code, changed)) else code
 
@@ -58,8 +59,9 @@ def _read_related(
     related = set(_select_inputs(_find_users(changed, texts)))
     if not (inputs or related or any(map(is_code, changed))):
         return []
+    needed = {*inputs, *related}
     related.update(path for path in others if _may_give_stacks(path, texts.get(path, "")))
-    documents = list(read_all([*inputs, *filter(related.__contains__, others)], find_settings))
+    documents = list(read_all([*inputs, *filter(related.__contains__, others)], find_settings, needed))
     real = set(map(os.path.realpath, changed))
     folders = tuple(_list_affected_folders(document for document in documents if document.is_affected(real)))
     scripts = (path for path in others if path not in related and os.path.abspath(path).startswith(folders))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from envdoctor.inputs.discovery.mentions import Mentions
 from envdoctor.inputs.documents import Document
@@ -22,10 +23,49 @@ _OTHER_PAGE = (
 )
 
 
+class Page(NamedTuple):
+    text: str  # without the sections about side tasks
+    side: str
+    commands: Document
+
+
+ReadPage = Callable[[str, str, str], Page]
+
+
+def read_manual_page(path: str, root: str, project: str) -> Page:
+    from envdoctor.inputs.installs.guide import read_launch_commands
+
+    whole = reread_text(path)
+    if project not in load_packages():
+        whole = _spell_out_commands(whole, root)
+    launch, used = read_launch_commands(whole, path)
+    return Page(
+        *split_side_tasks(whole, path.endswith(".rst")), Document(path, "script", launch=launch, uses=used)
+    )
+
+
+def _spell_out_commands(text: str, root: str) -> str:
+    """Writes a command that the project installs as the `python -m` that it stands for."""
+    project = reread_text(os.path.join(root, "pyproject.toml"))
+    for table in re.findall(r"(?s)\[(?:project|tool\.poetry)\.scripts\](.*?)(?:\n\[|\Z)", project):
+        for name, module in re.findall(r"""(?m)^"?([\w-]+)"? *= *["']([\w.]+):""", table):
+            command = rf"(?m)^([ $]*)(?:(?:uv|poetry) run +)?{name}(?= +[a-z-]| *\\?$)"
+            text = re.sub(command, rf"\1python -m {module}", text)
+    return text
+
+
 class Manual:
     """The README, the pages and scripts that it leads to, and what they name. Paths are relative to `root`."""
 
-    def __init__(self, root: str, documents: dict[str, Document], files: Iterable[str], project: str) -> None:
+    def __init__(
+        self,
+        root: str,
+        documents: dict[str, Document],
+        files: Iterable[str],
+        project: str,
+        read_page: ReadPage,
+    ) -> None:
+        self._read = read_page
         self._root, self._documents, self._project = root, documents, project
         self._files = {*files, *documents}
         self._readmes: dict[str, list[str]] = {}
@@ -97,31 +137,17 @@ class Manual:
             return True
         return lacks_training or (classify_name(page) == "guide" and not is_readme(page))
 
-    def _spell_out_commands(self, text: str) -> str:
-        """Writes a command that the project installs as the `python -m` that it stands for."""
-        project = reread_text(os.path.join(self._root, "pyproject.toml"))
-        for table in re.findall(r"(?s)\[(?:project|tool\.poetry)\.scripts\](.*?)(?:\n\[|\Z)", project):
-            for name, module in re.findall(r"""(?m)^"?([\w-]+)"? *= *["']([\w.]+):""", table):
-                if self._project not in load_packages():
-                    command = rf"(?m)^([ $]*)(?:(?:uv|poetry) run +)?{name}(?= +[a-z-]| *\\?$)"
-                    text = re.sub(command, rf"\1python -m {module}", text)
-        return text
-
     def _read_page(self, page: str) -> None:
-        from envdoctor.inputs.installs.guide import read_launch_commands
-
         path, folder = os.path.normpath(os.path.join(self._root, page)), os.path.dirname(page)
-        whole = self._spell_out_commands(reread_text(path))
-        text, side = split_side_tasks(whole, page.endswith(".rst"))
+        text, side, commands = self._read(path, self._root, self._project)
         self.text += text
         self._linked += self._mentions.find_linked(text, folder)
         self.side |= self._mentions.find_files(side, folder)
         self.side.update(
             page for each in self._mentions.find_linked(side, folder) for page in self._find_readme(each)
         )
-        launch, used = read_launch_commands(whole, path)
-        if launch.jobs or launch.code:
-            self.commands[page] = Document(path, "script", launch=launch, uses=used)
+        if commands.launch.jobs or commands.launch.code:
+            self.commands[page] = commands
         makefile = os.path.join(folder, "Makefile")
         targets = re.findall(_MAKE, text) if makefile in self._files else []
         is_made = targets and self._makes_training(makefile, targets)

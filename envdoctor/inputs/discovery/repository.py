@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 
 from envdoctor.errors import InputError
 from envdoctor.inputs.aliases import names_other_accelerator
 from envdoctor.inputs.discovery.folders import folders_above, list_script_folders
+from envdoctor.inputs.discovery.manual import read_manual_page
 from envdoctor.inputs.discovery.pairing import find_core_requests
 from envdoctor.inputs.discovery.sequences import follow_sequences
 from envdoctor.inputs.discovery.undocumented import follow_readmes
 from envdoctor.inputs.discovery.uv_scripts import add_script_stacks
 from envdoctor.inputs.discovery.walk import find_files, may_hold_facts
-from envdoctor.inputs.documents import Document, read_document
+from envdoctor.inputs.documents import Document, may_set_up, read_document
 from envdoctor.inputs.kinds import (
     PACKAGE_LISTS,
+    InputKind,
     classify_name,
     is_conda_environment,
     is_requirement_like,
@@ -31,6 +34,7 @@ from envdoctor.knowledge.versions import satisfies
 from envdoctor.model.facts import Facts, Install, Location, Requirement, Unchecked
 
 _OTHER_INSTALLERS = r"(?<![a-z])(conda|mamba|apt|deb|yum|brew|system|os)(?![a-z])"
+_FEW_FILES = 50  # parsing this many costs less than following the README twice
 _OTHER_ACCELERATOR = Facts(
     unchecked=(Unchecked("files for other accelerators", "their names say ROCm, Ascend or the like"),)
 )
@@ -40,21 +44,41 @@ def read_folder(folder: str, find_settings: FindSettings) -> tuple[list[Document
     """Its inputs, and the paths of its Python files and notebooks."""
     found = list(find_files(folder, find_settings))
     files = [path for path in found if isinstance(path, str)]
-    inputs = (path for path in found if isinstance(path, InputError) or may_hold_facts(path))
-    return select_independent(list(read_all(inputs, find_settings)), files, folder)
+    inputs = [path for path in found if isinstance(path, InputError) or may_hold_facts(path)]
+    return select_independent(list(read_all(inputs, find_settings)), files, find_settings, folder)
 
 
-def read_all(found: Iterable[str | InputError], find_settings: FindSettings) -> Iterator[Document]:
-    """A broken list of packages is a mistake. Any other file that cannot be read is listed as unchecked."""
+def read_all(
+    found: Sequence[str | InputError], find_settings: FindSettings, needed: Container[str] = ()
+) -> Iterator[Document]:
+    """A broken list of packages is a mistake. Any other file that cannot be read is listed as unchecked.
+
+    Among many files, those that may not matter and are not `needed` stay unread until `select_independent`.
+    """
     seen: set[str] = set()
     for path in found:
         if isinstance(path, InputError):
             yield Document("", "text", launch=Facts(unchecked=(Unchecked("a folder", str(path)),)))
-        elif classify_name(path) in ("dockerfile", "script", "guide") and _is_for_other_accelerator(path):
+            continue
+        kind = classify_name(path) or "text"
+        if kind in ("dockerfile", "script", "guide") and _is_for_other_accelerator(path):
             yield Document(path, "text", launch=_OTHER_ACCELERATOR)
         elif (identity := _identify(path)) not in seen:
             seen.add(identity)
-            yield _read_found(path, find_settings(path).python)
+            if len(found) > _FEW_FILES and path not in needed and _can_wait(path, kind):
+                yield Document(path, kind, is_unread=True)
+            else:
+                yield _read_found(path, find_settings(path).python)
+
+
+def _can_wait(path: str, kind: InputKind) -> bool:
+    """Whether the file has no effect on how any other file is installed."""
+    if kind == "script":
+        return not may_set_up(reread_text(path))
+    if kind == "yaml":
+        text = reread_text(path)
+        return not (is_conda_environment(text) or is_manifest(text))
+    return kind in ("python", "dockerfile")
 
 
 def _identify(path: str) -> str:
@@ -96,12 +120,32 @@ def _is_other_format(error: InputError) -> bool:
 
 
 def select_independent(
-    documents: list[Document], files: Sequence[str], root: str = ".", changed: Collection[str] = ()
+    documents: list[Document],
+    files: Sequence[str],
+    find_settings: FindSettings,
+    root: str = ".",
+    changed: Collection[str] = (),
 ) -> tuple[list[Document], list[str]]:
     """Leaves out files that are part of another, and requests whose lock is up to date. Mistakes stay.
 
     `files` are all that may be inputs. The Python files and notebooks to read among them are returned too.
     """
+    read_page = functools.cache(read_manual_page)
+    while True:
+        projects = _find_projects(documents)
+        rated, code = follow_readmes(_drop_parts(documents), files, root, set(changed), projects, read_page)
+        if not (wanted := {each.path for each in rated if each.is_unread}):
+            break
+        documents = [
+            _read_found(each.path, find_settings(each.path).python) if each.path in wanted else each
+            for each in documents
+        ]
+    rated = add_script_stacks(list(_add_frameworks(rated, projects)), root)
+    own = (each.path for each in rated if each.kind == "python" and each.stacks)
+    return rated, list(dict.fromkeys([*code, *own]))
+
+
+def _drop_parts(documents: list[Document]) -> list[Document]:
     documents = [_drop_unrelated_stacks(document) for document in documents]
     parts = {path for each in documents if each.stacks or each.launch.jobs for path in each.uses}
     locks = {source: document for document in documents for source in _list_lock_sources(document)}
@@ -118,12 +162,7 @@ def select_independent(
     for path, sources in locked:
         if path in kept:
             kept[path] = kept[path]._replace(uses=kept[path].uses | sources)
-    followed = follow_sequences(list(_mark_add_ons(list(kept.values()))))
-    projects = _find_projects(documents)
-    rated, code = follow_readmes(followed, files, root, set(changed), projects)
-    rated = add_script_stacks(list(_add_frameworks(rated, projects)), root)
-    own = (each.path for each in rated if each.kind == "python" and each.stacks)
-    return rated, list(dict.fromkeys([*code, *own]))
+    return follow_sequences(list(_mark_add_ons(list(kept.values()))))
 
 
 def _find_projects(documents: list[Document]) -> dict[str, Requirement]:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 
 from envdoctor.inputs.discovery.folders import folders_above, list_script_folders
-from envdoctor.inputs.discovery.manual import Manual, is_readme
+from envdoctor.inputs.discovery.manual import Manual, ReadPage, is_readme
 from envdoctor.inputs.discovery.pairing import OUTDATED, find_core_requests
 from envdoctor.inputs.documents import Document
 from envdoctor.inputs.installs.markdown import is_side_task
@@ -28,10 +28,12 @@ def follow_readmes(
     root: str,
     changed: set[str],
     projects: dict[str, Requirement],
+    read_page: ReadPage,
 ) -> tuple[list[Document], list[str]]:
     """The documents as the README of each repository rates them, and the code that is to be read.
 
     `changed` has the real paths of files that someone is working on. `projects` has each folder's project.
+    An unread document in the result must be read, and the README followed again.
     """
     groups: dict[str, tuple[dict[str, Document], dict[str, str]]] = {}
     roots = {os.path.dirname(path): "" for path in (*files, *(each.path for each in documents))}
@@ -58,9 +60,11 @@ def follow_readmes(
             if each.name in load_packages() and folder > os.path.abspath(top)
         )
         is_fork = project is not None and project.name in load_packages()
-        rater = _Rater(
-            top, Manual(top, own, paths, project.name if project else ""), own, changed, copies, is_fork
-        )
+        manual = Manual(top, own, paths, project.name if project else "", read_page)
+        rater = _Rater(top, manual, own, changed, copies, is_fork)
+        if wanted := rater.list_wanted():
+            kept += wanted
+            continue
         kept += (*rater.rate_all(), *rater.list_other_training(paths))
         code += [path for name, path in paths.items() if is_code(path) and rater.is_read(name, paths)]
     return kept, code
@@ -88,7 +92,7 @@ class _Rater:
         self._copies = copies  # the folders that hold a copy of a framework, with its examples
         self._root, self._manual, self._documents, self._changed = root, manual, documents, changed
         self._has_install, self._has_training = manual.has_install, manual.trains_in()
-        has_jobs = any(each.launch.jobs for each in documents.values())
+        has_jobs = any(each.launch.jobs or each.is_unread for each in documents.values())
         self._shows_jobs = self._has_training or (self._has_install and has_jobs)
         guides = [each for name, each in documents.items() if each.kind == "guide" and name in manual.named]
         self._has_steps = any(each.stacks for each in guides if os.path.dirname(each.path) in (root, ""))
@@ -118,13 +122,31 @@ class _Rater:
         is_apart = name.endswith(".ipynb") and own and own.stacks and main and main.stacks
         return bool(is_apart or re.search(OUTDATED, name))
 
+    def list_wanted(self) -> list[Document]:
+        """The unread files that may be checked. The named ones come first, as they may show the training."""
+        unread = {name: each for name, each in self._documents.items() if each.is_unread}
+        named = [each for name, each in unread.items() if name in self._manual.named]
+        if named and not self._has_training:
+            return named
+        return named + [each for name, each in unread.items() if self._may_be_checked(name, each)]
+
+    def _may_be_checked(self, name: str, document: Document) -> bool:
+        if document.kind == "dockerfile":
+            is_offered = name in self._manual.side or os.path.basename(name) == "Dockerfile"
+            return is_offered or not (self._has_training and os.sep in name)
+        is_open = not (self._has_training or os.path.abspath(document.path).startswith(self._copies))
+        return is_open or (document.kind == "script" and self._is_own(name))
+
     def rate_all(self) -> Iterator[Document]:
         yield from self._manual.commands.values()
         skipped = []
         for name, document in self._documents.items():
-            if document.is_affected(self._changed) or (document.is_empty and not document.launch.code):
+            is_read = not document.is_unread
+            if is_read and (
+                document.is_affected(self._changed) or (document.is_empty and not document.launch.code)
+            ):
                 yield document
-            elif rated := self._rate(name, document):
+            elif is_read and (rated := self._rate(name, document)):
                 stacks = (each._replace(is_documented=self._shows_jobs) for each in rated.stacks)
                 yield rated._replace(stacks=tuple(stacks))
             elif document.kind == "script" and document.is_launch_only and self._is_own(name):
@@ -257,7 +279,11 @@ class _Rater:
 
     def _is_only_way(self, name: str) -> bool:
         """The README trains but says nothing of an install, and this is the one list of packages."""
-        lists = [path for path, each in self._documents.items() if each.stacks]
+        lists = [
+            path
+            for path, each in self._documents.items()
+            if each.stacks or (each.is_unread and each.kind == "dockerfile")
+        ]
         return (
             self._has_training
             and lists == [name] == ["requirements.txt"]
