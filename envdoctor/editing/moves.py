@@ -68,7 +68,7 @@ def edit_files(moves: Iterable[Move]) -> dict[str, EditedFile]:
 
 def _edit_file(path: str, file: EditedFile, moves: Sequence[tuple[int, Move]]) -> list[Move]:
     """Returns the moves that could not be made."""
-    from envdoctor.editing.requirements import edit_requirement, read_statements
+    from envdoctor.editing.requirements import comment_out, edit_requirement, read_statements
     from envdoctor.editing.words import edit_word
 
     editor = _classify(path, re.sub(r"\r\n?", "\n", file.original))
@@ -93,6 +93,9 @@ def _edit_file(path: str, file: EditedFile, moves: Sequence[tuple[int, Move]]) -
     }
     for line, move in moves:
         if line in statements and not move.after:
-            edit_requirement(file, statements[line], version=move.specifier)
+            if move.new_name == "":
+                comment_out(file, statements[line])
+            else:
+                edit_requirement(file, statements[line], name=move.new_name, version=move.specifier)
     file.append([move.pin for _, move in moves if move.after])
     return [move for line, move in moves if line not in statements]

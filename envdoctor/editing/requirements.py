@@ -79,6 +79,7 @@ def edit_requirement(
     file: EditedFile,
     statement: RequirementsLine,
     *,
+    name: str | None = None,
     version: str | None = None,
     hashes: Sequence[str] | None = None,
     comment: str | None = None,
@@ -93,12 +94,19 @@ def edit_requirement(
         expected = replace_version(statement.text, version)
         # A line can also be continued in the middle of a word. It is then written as one line.
         code = edited if "".join(re.split(_SPACE, edited)) == "".join(expected.split()) else expected
+    if name:
+        code = re.sub(r"[\w.-]+", name, code, count=1)
     if hashes is not None:
         code = remove_hashes(code).rstrip(" \t\\") + format_hashes(hashes, file.newline)
     old_comment = "".join(re.findall(_COMMENT, file.read(statement.last, statement.last)))
     if comment:
         code = code.removesuffix("\\")
     file.replace(statement.first, statement.last, code + (old_comment if comment is None else comment))
+
+
+def comment_out(file: EditedFile, statement: RequirementsLine) -> None:
+    text = file.read(statement.first, statement.last)
+    file.replace(statement.first, statement.last, re.sub(r"[^\r\n]+", r"# \g<0>", text))
 
 
 def replace_version(code: str, version: str) -> str:

@@ -39,10 +39,11 @@ class Move(NamedTuple):
     location: Location | None = None  # the line to edit; None in an environment
     after: str = ""  # for a new requirement: the package on that line, after which it is added
     is_implied: bool = False  # the installer makes it without being asked
+    new_name: str | None = None  # where the name is wrong: the right one, or "" if the line must go
 
     @property
     def pin(self) -> str:
-        return self.name + self.specifier
+        return (self.new_name or self.name) + self.specifier
 
 
 class FixPlan(NamedTuple):

@@ -25,6 +25,7 @@ def _plan(plan: FixPlan) -> dict[str, object]:
     moves = [
         {"name": move.name, "old": move.old or None, "new": move.specifier, "added": bool(move.after)}
         | {"path": move.location and move.location.path, "line": move.location and move.location.line}
+        | ({} if move.new_name is None else {"new_name": move.new_name})
         for move in plan.moves
     ]
     fixes = [{"rule": rule, "message": message} for rule, message in plan.fixes]

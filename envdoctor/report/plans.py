@@ -67,6 +67,10 @@ def format_moves(moves: Sequence[Move]) -> list[str]:
             if move.old not in ("", new) and (move.was_pinned or not move.after)
             else f"add {move.specifier}".strip()
         )
+        if move.new_name is not None:
+            change = f"-> {move.pin}" if move.new_name else "comment out"
+        elif not (move.after or move.specifier):
+            change = "remove the path"
         rows.setdefault((move.name, change), []).append(move.location.path if move.location else "")
     has_files = len({path for paths in rows.values() for path in paths}) > 1
     widths = [max(len(row[column]) for row in rows) for column in (0, 1)]

@@ -13,6 +13,10 @@ from envdoctor.knowledge.masks import bits
 from envdoctor.model.facts import Facts, Package, Requirement
 from envdoctor.model.findings import Finding
 from envdoctor.resolve.candidates import is_release, pinned_version
+from envdoctor.resolve.preferences import shift_date
+from envdoctor.resolve.refusals import fails_to_build
+
+_FURTHEST_BACK_DAYS = 365
 
 
 def choose_nearest(published: Sequence[str], version: str) -> str:
@@ -47,7 +51,8 @@ def list_neighbour_pins(
         stated.move(catalog, to_accept_others=True)
     # The resolver does not read the ranges of packages outside the matrix.
     for catalog in covered:
-        if stated.list_refusing(catalog.name).keys() - matrix.packages.keys():
+        is_unbuildable = fails_to_build(catalog.name, stated.pins[catalog.name], platform, matrix)
+        if is_unbuildable or stated.list_refusing(catalog.name).keys() - matrix.packages.keys():
             stated.move(catalog)
     for name in names:
         if stated.held[name] != stated.pins[name]:
@@ -94,6 +99,8 @@ class _StatedVersions:
         for specifier in self._list_asked(name).values():
             allowed &= catalog.matching(specifier)
         allowed = allowed & ~catalog.source_only or allowed
+        if released := catalog.dates[catalog.nearest(self.pins[name])]:
+            allowed = allowed & ~catalog.until(shift_date(released, -_FURTHEST_BACK_DAYS)) or allowed
         options = {catalog.versions[at] for at in bits(allowed)} - {self._matrix.policy["hollow"].get(name)}
         if to_accept_others and not self._accepts_others(name, self.held[name]):
             # An older series may accept them only because its code is years older.

@@ -67,7 +67,7 @@ def _is_about(one: Incompatibility, finding: Finding) -> bool:
 
 
 class Repair(NamedTuple):
-    pins: Mapping[str, Requirement] = {}
+    pins: Mapping[str, Requirement] = {}  # by the name as written; a pin without a name removes its line
     versions: Mapping[
         str, str
     ] = {}  # of every package that changes, also without a pin; empty if it goes away
@@ -205,6 +205,17 @@ class Fixer:
             [finding for finding in self._findings if _is_fixed(finding, before, after)],
             problem.list_lost_features(chosen),
         )
+
+    def repair_lines(self) -> Repair:
+        """Corrections of the lines that name no package or build of the index."""
+        refused = {name for each in self._findings if each.rule == "unsatisfiable" for name in each.subjects}
+        if not refused:
+            return Repair()
+        from envdoctor.resolve.corrections import list_safe_corrections
+
+        lines = [one for one in self._facts.requirements if one.name in refused]
+        found = list_safe_corrections(lines, self._platform.arch, self._matrix)
+        return Repair({each.old.name: each.new or Requirement("") for each in found if each.old})
 
     def repair_neighbours(self) -> Repair:
         """New pins for withdrawn releases and for packages outside the matrix, if they stop the install."""

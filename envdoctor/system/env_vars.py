@@ -23,6 +23,8 @@ _SINGLES = (
     "NPROC_PER_NODE", "NNODES", "NODE_RANK", "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT",
     "DISABLE_VERSION_CHECK", "MODELSCOPE_CACHE", "USE_HF", "USE_MODELSCOPE_HUB", "HF_HUB_OFFLINE",
     "HF_HUB_DISABLE_XET", "HF_HUB_ENABLE_HF_TRANSFER", "FPS", "USE_OPENCOMPASS_EVALUATOR",
+    "FORCE_QWENVL_VIDEO_READER", "USE_OPENMIND_HUB", "RAY_enable_open_telemetry", "USE_HUB_KERNELS", "WANDB_DISABLED",
+    "PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION",
 )  # fmt: skip
 _SWITCH_STATES = ("", "0", "1", "true", "false", "yes", "no", "on", "off")
 _MAYBE_SECRET = r"[A-Za-z0-9]{24}|[{\"']"  # an opaque token, or JSON, which may hold anything

@@ -36,10 +36,11 @@ def place_moves(repair: Repair, facts: Facts, installed: Facts, matrix: Matrix) 
         return
     steps = (number for number, each in enumerate(facts.installs) if not (each.uninstall or each.no_deps))
     first = choose_install(facts.installs, matrix)
+    renamed = {name: pin for name, pin in repair.pins.items() if pin.name != name}
     for step in dict.fromkeys([first, max(steps, default=first)]):
-        moves = (
-            move for pin in repair.pins.values() for move in _place_pin(pin, step, facts, installed, matrix)
-        )
+        moves = [move for name, pin in renamed.items() for move in _place_name(name, pin, facts)]
+        for name in (name for name in repair.pins if name not in renamed):
+            moves += _place_pin(repair.pins[name], step, facts, installed, matrix)
         yield {make_key(move.location, move.name): move for move in moves}
 
 
@@ -65,7 +66,7 @@ def _place_pin(pin: Requirement, step: int, facts: Facts, installed: Facts, matr
             if number < step and not (is_in_lock(origin) or can_edit(origin, one.name)):
                 continue  # such as a base image's package, which the later step replaces
             specifier = _drop_known_build(pin.specifier, one.specifier, install)
-            if specifier != one.specifier:
+            if specifier != one.specifier or (one.url and not specifier):
                 yield move._replace(specifier=specifier, old=pinned_version(one) or move.old, location=origin)
             # A pin in an earlier step does not hold if a later step replaces the package.
             is_replaced = number < step and (specifier == one.specifier or is_indirect)
@@ -74,6 +75,13 @@ def _place_pin(pin: Requirement, step: int, facts: Facts, installed: Facts, matr
         anchor = _find_anchor(facts.installs[step], matrix)
         specifier = _drop_known_build(pin.specifier, "", facts.installs[step])
         yield move._replace(specifier=specifier, location=anchor.origin, after=anchor.name)
+
+
+def _place_name(name: str, pin: Requirement, facts: Facts) -> Iterator[Move]:
+    """Only a requirements file has a line for each package."""
+    for one in facts.requirements:
+        if one.name == name and one.origin and classify_name(one.origin.path) == "requirements":
+            yield Move(name, pin.specifier, pinned_version(one) or "", location=one.origin, new_name=pin.name)
 
 
 def _list_lines(
@@ -142,7 +150,11 @@ def apply_moves(facts: Facts, moves: Moves) -> Facts:
 def _edit_install(install: Install, moves: Moves) -> Install:
     def edit(lines: tuple[Requirement, ...]) -> tuple[Requirement, ...]:
         edits = ((one, moves.get(make_key(one.origin, one.name))) for one in lines)
-        return tuple(one._replace(specifier=move.specifier, url=None) if move else one for one, move in edits)
+        return tuple(
+            one._replace(name=move.new_name or one.name, specifier=move.specifier, url=None) if move else one
+            for one, move in edits
+            if not (move and move.new_name == "")
+        )
 
     if install.uninstall:
         return install

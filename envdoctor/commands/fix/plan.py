@@ -208,9 +208,13 @@ class Planner:
         job = combine_jobs([stack, *peers])
         facts = facts._replace(jobs=job.jobs, code=job.code)
         fixer = self._make_fixer(number, report.findings, facts)
-        first = self._try_repair(number, fixer.repair_neighbours())
-        if not first.is_better:
-            first = self._try_repair(number, fixer.repair(strict=self._strict))
+        for repair in (
+            fixer.repair_lines,
+            fixer.repair_neighbours,
+            lambda: fixer.repair(strict=self._strict),
+        ):
+            if (first := self._try_repair(number, repair())).is_better:
+                break
         if first.moves is self._moves:
             self._hopeless.add(problem)
         trials = [first]
@@ -256,7 +260,8 @@ class Planner:
 
     def _add_pins(self, number: int) -> Report:
         installed, report = self._check(number, {})
-        if pins := tuple(dict.fromkeys(move.pin for move in self._list_moves(number).values())):
+        if moves := self._list_moves(number).values():
+            pins = tuple(dict.fromkeys(move.pin for move in moves if move.new_name != ""))
             fixed = list_fixed(report, self._check(number, self._moves)[1])
             findings = (each._replace(pins=pins) if each in fixed else each for each in report.findings)
         elif (

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import fnmatch
 import os
 import re
-import sys
 from collections.abc import Sequence
 
-from envdoctor.commands.pin.types import Correction, PinRequest
+from envdoctor.commands.pin.types import PinRequest
 from envdoctor.knowledge import versions
 from envdoctor.knowledge.imports import list_providers
 from envdoctor.knowledge.loader import Matrix
 from envdoctor.knowledge.markers import applies
 from envdoctor.model.facts import Install, Requirement
 from envdoctor.resolve.candidates import pinned_version
+from envdoctor.resolve.corrections import Correction, correct_name, drop_build
 
-_CONDA_BUILD_FOLDER = r"file:///(.*_\d{13}/work(/.*)?|(.*/)?(croot|conda-bld|feedstock_root)/.*)"
 _DEFAULT_BRANCH = r"git\+https://github\.com/([\w-]+)/[\w-]+(\.git|/)?(@main|@master)?(#egg=.*)?"
 
 
@@ -30,7 +28,7 @@ def correct_lines(
     for one in lines:
         found = None
         if applies(one.marker, request.platform):
-            found = _correct_name(one, matrix) or (
+            found = correct_name(one, matrix) or (
                 _correct_url(one, request.last_change, matrix)
                 if one.url
                 else _correct_version(one, has_index, matrix)
@@ -38,23 +36,6 @@ def correct_lines(
         corrections += [found] if found else []
         kept += filter(None, [found.new if found else one])
     return request._replace(corrections=tuple(corrections)), kept
-
-
-def _correct_name(one: Requirement, matrix: Matrix) -> Correction | None:
-    table, is_from_conda = matrix.section("imports"), re.fullmatch(_CONDA_BUILD_FOLDER, one.url or "")
-    if one.url and not is_from_conda:
-        return None
-    if one.name in sys.stdlib_module_names or one.name in table["not_packages"]:
-        return Correction(one, None, "Python or CUDA provides this, and no package from the index does")
-    if meant := table["misnamed"].get(one.name):
-        new = one._replace(name=meant, specifier=one.specifier * (meant in matrix.packages), url=None)
-        return Correction(one, new, f"the package that is meant is called {meant}")
-    # A name with no version was written by a person, who may really need it.
-    if (is_from_conda or pinned_version(one)) and any(
-        fnmatch.fnmatchcase(one.name, pattern) for pattern in table["system"]
-    ):
-        return Correction(one, None, "this belongs to the operating system or to conda", is_system=True)
-    return None
 
 
 def is_gone(url: str) -> bool:
@@ -66,8 +47,6 @@ def is_gone(url: str) -> bool:
 
 
 def _correct_url(one: Requirement, last_change: str, matrix: Matrix) -> Correction | None:
-    if re.fullmatch(_CONDA_BUILD_FOLDER, one.url or ""):
-        return Correction(one, one._replace(url=None), "the path is on the machine where conda built it")
     if last_change and is_gone(one.url or "") and not one.editable:
         # Anyone can upload a package under a private package's name, so only a known name goes to the index.
         version = ".".join(map(str, versions.numbers(pinned_version(one) or "")))
@@ -91,8 +70,7 @@ def _correct_url(one: Requirement, last_change: str, matrix: Matrix) -> Correcti
 def _correct_version(one: Requirement, has_index: bool, matrix: Matrix) -> Correction | None:
     version, catalog = pinned_version(one) or "", matrix.catalog(one.name)
     if versions.local(version).startswith("cu") and not has_index:
-        new = one._replace(specifier=f"=={versions.public(version)}")
-        return Correction(one, new, "the files name no index that has this build")
+        return drop_build(one)
     release = version.partition(".dev")[0]
     if catalog and catalog.position(version) is None and catalog.position(release) is not None:
         return Correction(one, one._replace(specifier=f"=={release}"), "that version was never published")

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
-from envdoctor.commands.pin.types import Correction, PinRequest, Pins
+from envdoctor.commands.pin.types import PinRequest, Pins
 from envdoctor.inputs.aliases import normalise_name
 from envdoctor.knowledge.imports import list_providers
 from envdoctor.knowledge.loader import Matrix
 from envdoctor.knowledge.rule import list_missing_packages
 from envdoctor.model.facts import Location, Requirement
+from envdoctor.resolve.corrections import Correction
 from envdoctor.resolve.repair import list_absent_helpers
 
 

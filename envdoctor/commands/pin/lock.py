@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from envdoctor.commands.pin.plan import Plan
 from envdoctor.commands.pin.request import is_recorded
-from envdoctor.commands.pin.types import Correction, PinRequest
+from envdoctor.commands.pin.types import PinRequest
 from envdoctor.commands.pin.uv import Uv, UvBuildError, UvConflictError
 from envdoctor.commands.pin.wheels import WheelChoices
 from envdoctor.errors import NoSolutionError
@@ -15,6 +15,7 @@ from envdoctor.knowledge.loader import Matrix
 from envdoctor.knowledge.versions import numbers, parse, public
 from envdoctor.model.facts import Dependency, Package, Requirement
 from envdoctor.resolve.candidates import pinned_version
+from envdoctor.resolve.corrections import Correction
 from envdoctor.resolve.preferences import shift_date
 from envdoctor.rules.infer import is_cuda_library, read_exact_version
 

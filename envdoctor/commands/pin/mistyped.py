@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 
-from envdoctor.commands.pin.types import Correction
 from envdoctor.inputs.aliases import from_conda, normalise_name
 from envdoctor.inputs.requirements import RequirementsReader, combine_installs, split_logical_lines
 from envdoctor.inputs.text import read_text, shown_path
 from envdoctor.knowledge.loader import Matrix
 from envdoctor.model.facts import Facts, Location, Requirement, Unchecked
+from envdoctor.resolve.corrections import Correction
 from envdoctor.wording import format_list
 
 _COMMAND = r"[!%]?(?:python3? -m |uv )?pip3? install (.+)"

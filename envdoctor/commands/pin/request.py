@@ -14,7 +14,7 @@ from envdoctor.commands.pin.lines import BUILD_STEPS, OUR_COMMENT, list_file_opt
 from envdoctor.commands.pin.machine import select_build_facts
 from envdoctor.commands.pin.mistyped import read_mistyped
 from envdoctor.commands.pin.repository import find_folder, find_root, read_job, read_stack
-from envdoctor.commands.pin.types import Correction, PinRequest
+from envdoctor.commands.pin.types import PinRequest
 from envdoctor.editing.requirements import RequirementsLine, read_statements
 from envdoctor.errors import InputError
 from envdoctor.git import read_last_commit_date
@@ -30,6 +30,7 @@ from envdoctor.model.facts import Fact, Facts, Install, Package, Requirement, Un
 from envdoctor.model.keys import Key
 from envdoctor.redaction import redact_url
 from envdoctor.resolve.candidates import is_foreign, pinned_version
+from envdoctor.resolve.corrections import Correction
 from envdoctor.resolve.preferences import shift_date
 from envdoctor.rules.builds import find_index_build
 from envdoctor.rules.import_ranges import list_needed_ranges

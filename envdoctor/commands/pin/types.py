@@ -9,17 +9,9 @@ from envdoctor.editing.requirements import RequirementsLine
 from envdoctor.knowledge.catalog import Platform
 from envdoctor.model.facts import Facts, Install, Package, Requirement, Unchecked
 from envdoctor.model.findings import Finding, Report
+from envdoctor.resolve.corrections import Correction
 
 ASSUMED_GPU = "H100"
-
-
-class Correction(NamedTuple):
-    """A line of the user's that `pin` replaced or left out, or one that it added."""
-
-    old: Requirement | None
-    new: Requirement | None
-    why: str
-    is_system: bool = False  # the line shows that its file lists all the packages of a machine
 
 
 class PinRequest(NamedTuple):

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import tomli
 
-from envdoctor.commands.pin.types import Correction, PinRequest
+from envdoctor.commands.pin.types import PinRequest
 from envdoctor.commands.pin.uv import Uv, UvConflictError
 from envdoctor.inputs.aliases import normalise_name
 from envdoctor.knowledge.imports import list_providers
 from envdoctor.knowledge.loader import Matrix
 from envdoctor.knowledge.versions import public
+from envdoctor.resolve.corrections import Correction
 from envdoctor.resolve.neighbours import choose_nearest
 
 

@@ -77,3 +77,35 @@ def test_torch_stays_with_the_companions_from_the_chosen_index(envdoctor):
     assert "built-for-other-torch" in envdoctor("check", "setup.sh", "--python-version=3.11").out
     assert envdoctor("check", "setup.sh", "--python-version=3.11", "--fix").status == 0
     assert "torch==2.5.1" in Path("setup.sh").read_text()
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("sklearn==0.24  # metrics", "scikit-learn  # metrics"),
+        ("os", "# os"),
+        ("google-colab", "# google-colab"),
+        ("brotli @ file:///croot/brotli-split_1736182456865/work", "brotli"),
+        ("torch==2.6.0+cu124\ntorchvision==0.21.0+cu124", "torch==2.6.0\ntorchvision==0.21.0"),
+        ("numpy==1.24.0", "numpy==1.26.0"),
+    ],
+)
+def test_a_line_that_no_installer_accepts_is_corrected(envdoctor, before, after):
+    Path("requirements.txt").write_text(f"{before}\ntransformers==4.49.0\n")
+    Path("setup.sh").write_text("pip install -r requirements.txt\n")
+    assert envdoctor("check", "setup.sh", "--python-version=3.12", "--fix").status == 0
+    assert Path("requirements.txt").read_text() == f"{after}\ntransformers==4.49.0\n"
+
+
+@pytest.mark.parametrize("line", ["torch==2.6.0+cu118", "detectron2"])
+def test_a_line_stays_if_the_job_may_need_what_it_names(envdoctor, line):
+    Path("requirements.txt").write_text(f"{line}\n")
+    Path("setup.sh").write_text("pip install -r requirements.txt\n")
+    assert envdoctor("check", "setup.sh", "--python-version=3.11", "--fix").status == 1
+    assert Path("requirements.txt").read_text() == f"{line}\n"
+
+
+def test_a_companion_does_not_go_back_by_years(envdoctor):
+    Path("requirements.txt").write_text("torch==2.1.0\ntorchaudio==0.12.1\n")
+    envdoctor("check", "requirements.txt", "--python-version=3.11", "--fix")
+    assert "torchaudio==2.1.0\n" in Path("requirements.txt").read_text()
