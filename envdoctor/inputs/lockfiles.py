@@ -21,6 +21,7 @@ from envdoctor.redaction import redact_url
 _PYTHONS = (USUAL_PYTHON, "3.11", "3.10", "3.13", "3.14", "3.9", "3.8", "3.15")
 # A lock leaves out what a fresh virtual environment may bring.
 _PREINSTALLED = frozenset({"pip", "setuptools", "wheel"})
+_OTHER_SYSTEM = r'(?i)== "(win32|windows|darwin|nt)"'
 
 
 def read_lock(text: str, path: str, python: str | None = None) -> list[Facts]:
@@ -48,7 +49,7 @@ def read_locked_packages(text: str, path: str, chosen: frozenset[str], python: s
 class _Lock:
     def __init__(self, text: str, path: str, python: str | None) -> None:
         document = parse_toml(text, path)
-        if not {"package", "packages", "lock-version"} & document.keys():
+        if not {"package", "packages", "lock-version", "requires-python"} & document.keys():
             raise InputError("not a lock file: it lists no packages", path)
         self.document, self.path = document, path
         self.entries: list[Table] = document.get("package") or document.get("packages", [])
@@ -121,10 +122,29 @@ class _Lock:
 
     def select_by_marker(self, chosen: frozenset[str]) -> Iterator[int]:
         for index, entry in enumerate(self.entries):
-            markers = entry.get("marker") or entry.get("markers", "")
+            markers = (
+                entry.get("marker")
+                or entry.get("markers")
+                or self.edge_markers.get(normalise_name(entry["name"]), "")
+            )
             by_group = markers.values() if isinstance(markers, dict) else [markers]
             if any(holds_on_linux(marker, self.path, self.python, chosen) for marker in by_group):
                 yield index
+
+    @functools.cached_property
+    def edge_markers(self) -> dict[str, str]:
+        """Poetry 1 marks only the requirement. These are the packages that nothing needs outside Windows or macOS."""
+        asked: dict[str, list[str]] = {}
+        for entry in self.entries if "metadata" in self.document else ():
+            for name, edge in entry.get("dependencies", {}).items():
+                for each in edge if isinstance(edge, list) else [edge]:
+                    marker = each.get("markers", "") if isinstance(each, dict) else ""
+                    asked.setdefault(normalise_name(name), []).append(marker)
+        return {
+            name: " or ".join(f"({each})" for each in markers)
+            for name, markers in asked.items()
+            if all(re.search(_OTHER_SYSTEM, each) and "extra" not in each for each in markers)
+        }
 
     def find_reachable(self, chosen: frozenset[str]) -> set[int]:
         by_name: dict[str, list[int]] = {}
@@ -171,6 +191,8 @@ class _Lock:
         # An override replaces declared ranges on purpose, so breaking them is not an error.
         edges = entry.get("dependencies", []) if self.is_graph else []
         overrides = name in self.redeclared or any(edge["name"] in self.overridden for edge in edges)
+        # uv got the requirements of a source release by building it, and those may differ by machine.
+        overrides |= self.is_graph and "sdist" in entry and "wheels" not in entry
         url = _find_source_url(entry)
         origin = Location(self.path, line, f"{name}=={version}" if version else name)
         return Package(name, version, origin, url=url and redact_url(url), needs=() if overrides else None)

@@ -16,8 +16,10 @@ _VERSION = r"(3\.\d\d?)(?:\.\d+)?"
 _PINNED = rf"(?m)^(?:cpython[-@])?{_VERSION}"
 _IN_COMMAND = rf"(?:create [^\n]*python==?|--python[ =](?:python)?|uv python pin |- python==?){_VERSION}\b"
 # "3.9+", "3.10 or later" and "3.10-3.12" leave the choice open.
-_MORE_VERSIONS = r"[\d+]|\.\d|[*` ]*(?:[-\u2013~/+]|, *3|(?:or|and|to) +(?:3|[a-z]+(?:er|ve)\b|up))"
-_IN_PROSE = rf"[Pp]ython(?: version)?[ *`:=]*{_VERSION}(?!{_MORE_VERSIONS})"
+_MORE_VERSIONS = (
+    r"[\d+]|\.\d|(?:\]\(\S*\))?[*` ]*(?:[-\u2013~/+]|, *3|(?:or|and|to) +(?:3|[a-z]+(?:er|ve)\b|up))"
+)
+_IN_PROSE = rf"(?<!re using )[Pp]ython(?: version)?[ *`:=]*{_VERSION}(?!{_MORE_VERSIONS})"
 # Older limits rule out no usual version. A badge spells + as %2B.
 _AT_LEAST = (
     r"(?i)python(?: version)?[ *`:|-]*(?=(?:>=|\u2265) *3|3\.\d+(?:\.\d+)?(?:\+|%2B| or (?!3)))\W*(3\.1[1-9])"

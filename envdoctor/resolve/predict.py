@@ -107,7 +107,7 @@ class _Prediction:
         self._has_failed_build = False
         self._compiles = False  # a pinned release has no wheel for this Python
         self._steps = 0
-        self._has_image = any(not install.installer for install in installs)  # no command names its content
+        self._has_image = False  # no command names the content of an earlier step
         self._has_old_pip = versions.series(platform.python) < (3, 9) or any(
             one.name == "pip" and has_upper_bound(one.specifier)
             for each in installs
@@ -117,6 +117,7 @@ class _Prediction:
             if not self._failed_step:  # a build stops at the step that fails
                 self._steps += 1
                 self._run(install)
+                self._has_image |= not install.installer
 
     @property
     def obstacles(self) -> tuple[bool, ...]:
@@ -265,9 +266,12 @@ class _Prediction:
             self._resolve(install._replace(requirements=others), foreign)
         elif chosen is None:
             self._failed_step = step
+            twice = {one.name for one, _ in list_contradictions(install.requirements)}
             for name, pin in step.pins.items():
                 if name in step.requested:
-                    self._packages[name] = Package(name, pinned_version(pin), pin.origin)
+                    self._packages[name] = Package(
+                        name, None if name in twice else pinned_version(pin), pin.origin
+                    )
         elif replaced := step.find_replaced(chosen):
             removed = {name: self._packages.pop(name) for name in replaced}
             self._resolve(install, foreign)

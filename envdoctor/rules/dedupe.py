@@ -71,6 +71,8 @@ def merge_crashes(findings: Sequence[Finding], matrix: Matrix) -> list[Finding]:
         if not (alike and other.effect == "crash" and other.pins):
             return False
         rule = matrix.rules[other.rule]
+        if rule.stage == "install" != matrix.rules[first.rule].stage:
+            return False  # The user meets it first.
         if "code" in (matrix.rules[first.rule].area, rule.area) or (rule.derived and rule.area == "launch"):
             return False  # Each shows its own line of the user's files.
         if rule.derived:

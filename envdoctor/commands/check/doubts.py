@@ -72,8 +72,14 @@ def lower_unreached(findings: Sequence[Finding], installed: Facts, matrix: Matri
 
     def is_hidden(finding: Finding) -> bool:
         rule = matrix.rules[finding.rule]
-        if has_failed and rule.stage != "install" and not _is_pinned(finding, installed):
-            return finding.severity != "note"  # The versions that a failed install leaves open are not known.
+        # A failed install leaves versions open, and its repair moves pins that do not suit each other.
+        is_pair = (
+            rule.area != "code"
+            and finding.effect == "crash"
+            and len(installed.packages.keys() & finding.subjects) > 1
+        )
+        if has_failed and rule.stage != "install" and (is_pair or not _is_pinned(finding, installed)):
+            return finding.severity != "note"
         # The findings that one plan fixes all have that plan's pins.
         if finding.severity != "warning" or not any(
             each.pins and each.pins == finding.pins for each in stops

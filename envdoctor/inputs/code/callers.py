@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from envdoctor.analysis.api.entry_points import MAIN_METHODS
 from envdoctor.inputs.code.files import PythonFile
 from envdoctor.inputs.code.guards import VERSION_TEST, least_certain
+from envdoctor.knowledge.loader import load_matrix
 from envdoctor.model.code import CERTAINTIES, Certainty
 
 MAX_CALLS = 8
@@ -45,12 +46,18 @@ def read_enclosing(text: str, offset: int) -> tuple[Certainty, tuple[str, ...]]:
             owners.insert(0, (keyword, name))
         elif keyword == "try" and not _may_recover(text, at, indent):
             pass
-        elif name != "__name__" and keyword not in ("for", "while", "with"):
+        elif name != "__name__" and keyword not in ("for", "while", "with") and not _is_usual(keyword, code):
             is_guard = keyword in ("try", "except") or VERSION_TEST.search(code)
             certainty = least_certain(certainty, "guarded" if is_guard else "conditional")
         if not (depth or seeks_if):
             break
     return certainty, tuple(name for _, name in owners[: 2 if owners and owners[0][0] == "class" else 1])
+
+
+def _is_usual(keyword: str, header: str) -> bool:
+    return (
+        keyword == "if" and re.search(load_matrix().section("parts")["true_by_default"], header) is not None
+    )
 
 
 def _may_recover(text: str, offset: int, indent: int) -> bool:
@@ -87,9 +94,9 @@ class CallFinder:
             return "always"
         if (file, owner) not in self._known:
             self._known[file, owner] = "conditional"  # for a function that calls itself
-            own: Certainty = (
-                "always" if owner[1:] and owner[1] in _ALWAYS_CALLED else self._judge_calls(file, owner)
-            )
+            is_hook = owner[1:] and owner[1] in _ALWAYS_CALLED
+            is_hook = is_hook or ".".join(owner) in load_matrix().section("parts")["always_called"]
+            own: Certainty = "always" if is_hook else self._judge_calls(file, owner)
             self._known[file, owner] = least_certain(own, self.judge(file, owner[:-1]))
         return self._known[file, owner]
 
@@ -101,7 +108,17 @@ class CallFinder:
                     found.append(least_certain(certainty, self.judge(caller, around)))
                 if "always" in found or len(found) == MAX_CALLS:
                     return min(found, key=CERTAINTIES.index)
-        return min(found, key=CERTAINTIES.index, default="always" if self._is_entry(file) else "conditional")
+        is_started = self._is_entry(file) and (found or not _is_left_over(file, owner))
+        return min(found, key=CERTAINTIES.index, default="always" if is_started else "conditional")
+
+
+def _is_left_over(file: PythonFile, owner: tuple[str, ...]) -> bool:
+    """A plain function whose name stands nowhere else, in a script that starts some other function."""
+    text, name = file.text, owner[0]
+    if owner[1:] or "__main__" not in text or re.search(r"Fire\(\)|globals\(\)|__name__\]", text):
+        return False
+    is_plain = re.search(rf"(?m)^(?!@|\)).*\ndef {name}\(", text)
+    return bool(is_plain) and len(re.findall(rf"\b{name}\b", text)) == 1
 
 
 @functools.lru_cache(maxsize=2**16)

@@ -14,6 +14,7 @@ from envdoctor.model.code import CERTAINTIES, Certainty
 MAX_CONDITIONS = 16
 VERSION_TEST = re.compile(
     r"(?i)version|hasattr|signature|argspec|dataclass_fields|\bfields\b|is_\w*(greater|less|least)"
+    r"|is_(torch_)?(npu|xpu|hpu|mps)"  # as unlikely as another version
 )
 
 

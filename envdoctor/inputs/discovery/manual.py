@@ -18,6 +18,8 @@ from envdoctor.model.keys import Key
 
 _MAX_LINKS_DEEP = 2
 _MAKE = r"(?m)(?:^[ $]*|`)make +([\w-]+)"
+_LIST_ITEM = r"(?m)^[ \t]*[-*|][ `*\[]*[\w./-]+\.py\b(?![ ]+-{1,2}\w)"
+_PULLS = r"docker pull |(?i:in(side)? an? \**(singularity|apptainer))"
 _OTHER_PAGE = (
     r"(?i)readme[._-](?!md|rst)|[_-]readme|contribut|change|faq|troubleshoot|license|(agents|claude)\.md"
 )
@@ -78,10 +80,13 @@ class Manual:
         self.commands: dict[str, Document] = {}  # the launch commands of each page
         self._linked: list[str] = []
         self.notebooks: set[str] = set()  # Beside a training script, these are only demonstrations.
+        self._listed: set[str] = set()  # named only in a list of the repository's files
         pages = self._find_readme("")
         for _ in range(_MAX_LINKS_DEEP + 1):
             for page in pages:
                 self._read_page(page)
+            if not self.trains_in():
+                self._add(self._listed)
             lacks_training = not self.trains_in()
             pages = [page for page in self._list_linked_pages() if self._is_needed(page, lacks_training)]
         if not self.trains_in():  # as in "the scripts are in examples/"
@@ -94,7 +99,12 @@ class Manual:
 
     @property
     def has_install(self) -> bool:
-        return self.installs_by_name or any(map(self._is_pins, self.named))
+        return self.installs_by_name or self.pulls_image or any(map(self._is_pins, self.named))
+
+    @property
+    def pulls_image(self) -> bool:
+        """Whether it runs in an image that the reader does not build."""
+        return bool(re.search(_PULLS, self.text)) and not re.search(r"docker[ -](build|compose)", self.text)
 
     @property
     def installs_by_name(self) -> bool:
@@ -151,7 +161,10 @@ class Manual:
         makefile = os.path.join(folder, "Makefile")
         targets = re.findall(_MAKE, text) if makefile in self._files else []
         is_made = targets and self._makes_training(makefile, targets)
-        self._add({page, *self._mentions.find_files(text, folder), *([makefile] if is_made else ())})
+        listed = self._mentions.find_files("\n".join(re.findall(_LIST_ITEM, text)), folder)
+        self._listed |= listed
+        named = self._mentions.find_files(re.sub(_LIST_ITEM, "", text), folder)
+        self._add({page, *named, *([makefile] if is_made else ())})
 
     def _makes_training(self, makefile: str, targets: list[str]) -> bool:
         """Whether the name or the commands of one of the targets are about training."""

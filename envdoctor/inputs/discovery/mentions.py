@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 
-_URL = r"https?://[^\s/]+/(?:[^\s/]+/[^\s/]+/(?:blob|tree)/[^\s/]+|[^\s)\"'>`]*)"
+_URL = r"https?://[^\s/]+/(?:(?:github/)?[^\s/]+/[^\s/]+/(?:blob|tree)/[^\s/]+|[^\s)\"'>`]*)"
 _HTML_TAG = r"</?(?:a|b|code|div|li|p|td|strong)>"
 _PLACEHOLDER = r"<[\w|-]+>|\$?\{[\w,.-]+\}|\$\w+"
 _CHOICE = r"(?<![\w./-])([\w./-]*)[<{]([\w.-]+(?:[|,][\w.-]+)+)[>}]([\w./-]*)"

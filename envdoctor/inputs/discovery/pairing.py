@@ -25,7 +25,7 @@ _SWITCHED_ON = {
 _COMMON_WORDS = frozenset({"txt", "sh", "py", "yaml", "yml", "train", "run"})
 _KIND = (Key.LAUNCH_FRAMEWORK, Key.LAUNCH_ROLE, Key.LAUNCH_USE_VLLM, Key.LAUNCH_VLLM_MODE)
 _ALWAYS_RUN = {"torch", "transformers", "trl", "accelerate", "peft"}
-OUTDATED = r"(?i)(^|[/\\_.-])(legacy|old|deprecated|archived?|obsolete)([/\\_.-]|$)"
+OUTDATED = r"(?i)(^|[/\\_.-])(legacy|old|deprecated|archived?|obsolete|failed|backup|bak|before)([/\\_.-]|$)"
 
 
 class Candidate(NamedTuple):

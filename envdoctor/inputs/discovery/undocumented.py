@@ -11,7 +11,7 @@ from envdoctor.inputs.discovery.folders import folders_above, list_script_folder
 from envdoctor.inputs.discovery.manual import Manual, ReadPage, is_readme
 from envdoctor.inputs.discovery.pairing import OUTDATED, find_core_requests
 from envdoctor.inputs.documents import Document
-from envdoctor.inputs.installs.markdown import is_side_task
+from envdoctor.inputs.installs.markdown import is_side_task, is_training
 from envdoctor.inputs.kinds import is_code
 from envdoctor.inputs.requirements import make_unreadable_install
 from envdoctor.knowledge.frameworks import load_packages
@@ -104,8 +104,10 @@ class _Rater:
         self._used = {path for each in guides for path in each.uses}
         self._recipes = {path for each in manual.commands.values() for path in each.uses if not is_code(path)}
         # The pages may show only the steps for some tool in a subfolder.
-        self._has_install &= manual.installs_by_name or any(
-            each.stacks and self._is_installed(name, each) for name, each in documents.items()
+        self._has_install &= (
+            manual.installs_by_name
+            or manual.pulls_image
+            or any(each.stacks and self._is_installed(name, each) for name, each in documents.items())
         )
 
     def is_read(self, name: str, files: Collection[str]) -> bool:
@@ -199,6 +201,12 @@ class _Rater:
             return document._replace(report=listing._replace(assumption=why, is_unused=True))
         if self._is_spare(name) and (document.launch.jobs or document.kind == "notebook"):
             return None
+        if document.kind == "script" and name not in manual.named and re.search(r"(^|/)\.\w+/", name):
+            return None  # A hidden folder holds the project's own tools.
+        if self._is_spare(name) and document.kind in _PACKAGE_FILES:
+            return _assume(
+                document, f"an install from {document.path}, which the README does not mention", True
+            )
         if self._is_second_list(name, document) and not (self._has_training and os.sep in name):
             return _assume(
                 document, f"an install from {document.path}, which the README does not require", False
@@ -215,7 +223,9 @@ class _Rater:
             return self._mark_extras(_install_with_pip(document) if self._is_only_way(name) else document)
         if self._has_training and os.path.abspath(document.path).startswith(self._copies):
             return None
-        if name in manual.side | manual.named or (name == "Dockerfile" and "docker" in manual.text.lower()):
+        if name in manual.side | manual.named or (
+            name == "Dockerfile" and "docker" in manual.text.lower() and not manual.pulls_image
+        ):
             why = f"an install from {document.path}, which the README does not require"
             offered = document._replace(
                 stacks=tuple(each._replace(is_offered=True) for each in document.stacks)
@@ -258,6 +268,11 @@ class _Rater:
         is_project = document.kind == "project" and os.sep not in name and self._has_training
         is_side = document.kind in _PACKAGE_FILES and not document.launch.jobs and is_side_task(name)
         is_other = document.kind in _PACKAGE_FILES and self._is_other_project(os.path.dirname(name))
+        # Beside requirements.txt, requirements_sglang.txt is for a variant.
+        usual = self._documents.get(os.path.join(os.path.dirname(name), "requirements.txt"))
+        if document.kind == "requirements" and usual not in (None, document) and not is_training(name):
+            if usual and any(map(find_core_requests, usual.stacks)):
+                return True
         if not (is_project or is_side or is_other):
             return False
         lists = [
@@ -315,14 +330,21 @@ class _Rater:
     def _mark_extras(self, document: Document) -> Document:
         """An extra or a group that the README does not mention. With no steps, one that adds an engine is needed."""
         stacks = list(document.stacks)
+        if document.kind == "lock" and not any(self._names_extra(each.label) for each in stacks):
+            return document  # Its stacks are alternatives, and the first is no more usual than the others.
         for index, stack in list(enumerate(stacks))[1:]:
-            extra = re.search(r"\[(.*)\]$", stack.label)
-            if not extra or re.search(rf"(\[|,|--extra |--group ){re.escape(extra[1])}\b", self._manual.text):
+            if not stack.label.endswith("]") or self._names_extra(stack.label):
                 continue
             added = find_core_requests(stack).keys() - find_core_requests(stacks[0]).keys() - {"torch"}
             if self._has_install or not added:
                 stacks[index] = stack._replace(assumption=f"an install of {stack.label}", is_unused=True)
         return document._replace(stacks=tuple(stacks))
+
+    def _names_extra(self, label: str) -> bool:
+        extra = re.search(r"\[(.*)\]$", label)
+        return bool(
+            extra and re.search(rf"(\[|,|--extra |--group ){re.escape(extra[1])}\b", self._manual.text)
+        )
 
 
 def _assume(document: Document, why: str, is_unused: bool) -> Document:

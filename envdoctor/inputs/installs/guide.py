@@ -108,6 +108,8 @@ def _run(snippets: list[Snippet], files: ScriptFiles, add: Callable[[ShellCall],
     for snippet in snippets:
         if snippet.section != section:
             section, files.cwd, start, assignments = snippet.section, ".", "", []
+        if snippet.starts_at_top:
+            files.cwd = "."
         if re.match(r"\w+ create ", snippet.text):  # A second set of steps starts where the first did.
             files.cwd = start = start or files.cwd
         code = re.sub(_PLACEHOLDER, SOME_TEXT, re.sub(r"\n\s*>", "\n", snippet.text).partition(" #")[0])
@@ -204,17 +206,28 @@ class _GuideFiles(ScriptFiles):
         names += [*re.split(r"[\s:]", heading)[:3], heading.partition(":")[0]]
         names.append(re.sub("-(main|master)$", "", os.path.basename(os.path.abspath(root))))
         self._own_names = set(map(_simplify, names)) - {""}
+        self._has_cloned = False
 
     def clone(self, url: Word, folder: Word | None = None) -> None:
         *_, owner, name = re.split("[/:]", "/" + url.text.rstrip("/"))
         is_named = not self._own_names.isdisjoint(map(_simplify, (name, owner + name)))
         # A fork or a renamed repository still has the old address.
         is_said = re.search(_CLONES_ITSELF + re.escape(url.text), self._text)
+        is_first, self._has_cloned = not self._has_cloned, True
+        is_named = is_named or (is_first and self._runs_own_code(url.text))
         if is_named or is_said or re.fullmatch(_ANY_OWNER, owner) or not url.known:
             self._own_names.add(_simplify(folder.text if folder else name))
             self.cwd, self._entry = ".", (folder.text if folder else name).removesuffix(".git")
         else:
             super().clone(url, folder)
+
+    def _runs_own_code(self, url: str) -> bool:
+        """Whether the block that enters the clone goes on to run a file or a module that this repository has."""
+        block = re.search(rf"{re.escape(url)}.*\n\s*cd [\w.-]+\s*\n([^`]*)", self._text)
+        programs = re.findall(r"python3? (?:-m (\w+)\.|([\w/-]+/[\w-]+\.py))", block[1]) if block else ()
+        is_left = block and re.search(r"\bcd ", block[1])
+        names = (module or path for module, path in programs)
+        return not is_left and any(self._exists(each) or self._exists(f"src/{each}") for each in names)
 
     def change_folder(self, path: str) -> None:
         first, _, rest = path.removeprefix("./").partition("/")

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from envdoctor.inputs.requirements import make_unreadable_install, parse_requirement
 from envdoctor.inputs.shell.state import Word
+from envdoctor.knowledge import versions
 from envdoctor.knowledge.catalog import Platform
 from envdoctor.knowledge.frameworks import load_frameworks
 from envdoctor.knowledge.indexes import TORCH_COMPANIONS, TORCH_PACKAGES
@@ -63,6 +64,7 @@ def _list_contents(
         return []
     if name.endswith("pytorch/pytorch") and (torch := re.match(r"(2\.\d\d?\.\d)-cuda(\d\d)\.(\d)", tag)):
         pins = [f"torch=={torch[1]}+cu{torch[2]}{torch[3]}", *_list_companions(torch[1])]
+        pins += ["numpy<2"] if versions.series(torch[1]) < (2, 3) else []  # the image is older than numpy 2
         return [
             Install(
                 tuple(parse_requirement(pin, origin) for pin in pins), torch_backend=f"cu{torch[2]}{torch[3]}"

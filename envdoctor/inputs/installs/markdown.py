@@ -34,6 +34,7 @@ _START_TITLE = r"quick ?start|get(ting)? started|prepar|^\W*(step|option)\b|快�
 # Leaving out a needed step gives false errors, so only clear wording makes a step optional.
 _OPTIONAL = (
     r"(?i)\boptional(ly)?\b(?! dep)|alternativ|\b(option|method) *[\dA-C]\b|^\W*or\b|otherwise|nightly"
+    r"|\bif \w+ is not (already |yet )?installed via"
     r"|\b(for|to) (local |core )?develop|(^\W*|\. )if you(?!r| (do not|don't|have not|haven't))"
     r"|you (can|may|could) also|^\W*to use the latest|可选|或者|如果|方[式法案] *[一二三四\d]"
 )
@@ -42,7 +43,7 @@ _OPTIONAL_REMARK = (
     r"|可选|或者|如果)"
 )
 _OPTIONAL_TITLE = (
-    r"(?i)\b(using|via|with|from) +(uv|pip|pypi|conda|poetry|source)|docker|upgrad"
+    r"(?i)^(?!\W*step \d).*\b(using|via|with|from) +(uv|pip|pypi|conda|poetry|source)|docker|upgrad"
     r"|\bmanual(ly)? (install|set)|源码|troubleshoot|\b(common|known)\b.*\b(issue|problem|error)|常见问题"
 )
 _TRAINING = r"(?i)train|fine-?_?tun|(?<![a-z])(sft|dpo|ppo|grpo|rl|rlhf)(?![a-z])|微调|训练"
@@ -51,9 +52,14 @@ _SIDE_TASK = (
     r"|(tests?|testing|serv(e|er|ing)|issues?|legacy|archived?)(?![a-z]))|推理|模型服务|评测|评估|部署|常见问题"
     r"|^\W*(latest |recent |what.s )?(news?|updates?|change ?log|to-?dos?|新闻|更新日志)\W*$"
 )
+_ABOUT_RESULTS = r"(?i)(?<![a-z])(plot|visuali[sz]e)_"  # as in plot_training.py
 _OTHER_SYSTEM = r"(?i)\b(mac ?(os)?|windows|apple silicon|cpu[- ]only|for cpu)\b"
 _TORCH = r"\W{0,3}(?:py)?torch\b(?:\]\(\S+\))?(?:[ `*=]*(?:version )?v?(\d\.\d+\.\d)(?![\w+]| or))?"
 _ASKS_FOR_TORCH = rf"(?i)(?<!also )(?:\binstall |安装){_TORCH}|\bsure (?:that |you have )?{_TORCH}.*installed"
+_OTHER_STEPS = (
+    r"(?i)\b(refer to|follow)\b(.*\]\(.*\b(set ?up|install)|.*\b(instruction|set ?up|install).*\]\()"
+)
+_AT_TOP = r"(?i)\b(root (dir|folder|of)|(project|repo|repository) root)|根目录"
 _MAX_LINES_APART = 15
 
 Task = Literal["", "training", "side"]
@@ -71,6 +77,7 @@ class Snippet(NamedTuple):
     task: Task
     is_inline: bool = False
     is_hosted: bool = False  # it is for a notebook's host, which has packages of its own
+    starts_at_top: bool = False  # the text before it says to go to the repository's top folder
 
 
 def is_side_task(name: str) -> bool:
@@ -85,6 +92,8 @@ def is_training(name: str) -> bool:
 def _find_task(titles: Sequence[str]) -> Task:
     """The innermost title decides that names one."""
     for title in reversed(titles):
+        if re.search(_ABOUT_RESULTS, title):
+            return "side"
         if re.search(_TRAINING, title):
             return "training"
         if re.search(_SIDE_TASK, title):
@@ -135,9 +144,17 @@ def find_installs(text: str, is_rst: bool) -> list[Snippet]:
             hosted._replace(text="docker pull"),
             *shown,
         ]  # The host's packages are as unknown as an image's.
-    if any(re.search(r"install.*torch", each.text, re.S) for each in shown):
-        return shown
-    return sorted([*_find_torch_step(text, shown), *shown], key=lambda each: each.line)
+    if not any(re.search(r"install.*torch", each.text, re.S) for each in shown):
+        shown = sorted([*_find_torch_step(text, shown), *shown], key=lambda each: each.line)
+    return [*_find_earlier_steps(text, shown), *shown]
+
+
+def _find_earlier_steps(text: str, commands: list[Snippet]) -> Iterator[Snippet]:
+    """A link to other steps before the first command leaves the environment as unknown as an image's."""
+    if commands and commands[0].is_install_section and "pip" in commands[0].text:
+        before = "\n".join(text.split("\n")[: commands[0].line - 1][-_MAX_LINES_APART:]).rpartition("\n#")[2]
+        if re.search(_OTHER_STEPS, before) and not re.search(r"(?i)torch|cuda|conda|\buv\b|poetry", before):
+            yield commands[0]._replace(text="docker pull")
 
 
 def _find_torch_step(text: str, commands: list[Snippet]) -> Iterator[Snippet]:
@@ -200,6 +217,7 @@ class _Outline:
         self._titles: list[tuple[int, str, int]] = []
         self._first = sys.maxsize  # the line of the first heading
         self._section, self._is_install = 0, False
+        self._last_line = 0  # of a command
         self.task: Task = ""
 
     def enter(self, level: int, title: str, line: int) -> None:
@@ -229,4 +247,8 @@ class _Outline:
         options += [number for text, number in remarks if re.match(_OPTIONAL_REMARK, text)]
         is_hosted = any(re.search(r"(?i)\b(colab|kaggle)\b(?!.*local)", text) for text, _ in titles[1:][-1:])
         option = options[0] if options else 0
-        yield Snippet(code, line, self._section, self._is_install, option, self.task, is_hosted=is_hosted)
+        at_top = lead[1] > self._last_line and re.search(_AT_TOP, lead[0]) is not None
+        self._last_line = line
+        yield Snippet(
+            code, line, self._section, self._is_install, option, self.task, False, is_hosted, at_top
+        )

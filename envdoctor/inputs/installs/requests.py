@@ -187,6 +187,8 @@ class InstallRequest:
         if clone := self.files.clone_of(folder):
             return Install((parse_requirement(clone, origin._replace(text="")),))
         found = self.find_project(folder)
+        if found is None and (url := self.files.find_submodule(folder)):
+            return Install((parse_requirement(f"git+{url}@submodule", origin._replace(text="")),))
         if found is None:
             return (
                 Install((named,)) if named else make_unreadable_install("the project's requirements", origin)

@@ -129,7 +129,8 @@ def _apply_flags(job: JobBuilder) -> None:
 
 
 def _apply_model(job: JobBuilder, files: ScriptFiles) -> None:
-    if setting := job.flag(*_collect("model_flags")) or job.model:
+    # A flag whose value is an empty variable looks like a switch.
+    if (setting := job.flag(*_collect("model_flags")) or job.model) and setting.text != "true":
         job.values.update(read_named_model(setting, files))
 
 

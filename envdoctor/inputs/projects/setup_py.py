@@ -24,6 +24,7 @@ from envdoctor.inputs.requirements import (
     make_unreadable_install,
     split_logical_lines,
 )
+from envdoctor.knowledge.frameworks import list_wrapping_packages, load_packages
 from envdoctor.model.facts import Install, Location
 
 MAX_LENGTH = 500_000
@@ -71,6 +72,12 @@ def _parse(text: str) -> tuple[ast.Module, list[ast.Call]]:
     ]
 
 
+def _find_framework(folder: str) -> str | None:
+    """A framework may compute its own name. Its package then lies beside the script."""
+    own = (each for each in load_packages().values() if each.name in list_wrapping_packages())
+    return next((each.name for each in own if os.path.isdir(os.path.join(folder, each.import_name))), None)
+
+
 def read_setup_py(text: str, path: str, reader: RequirementsReader) -> Project:
     if len(text) > MAX_LENGTH:
         raise InputError(f"longer than the limit of {MAX_LENGTH:,} characters", path)
@@ -91,6 +98,8 @@ def read_setup_py(text: str, path: str, reader: RequirementsReader) -> Project:
         return combine_installs(part for item in _flatten(value) for part in _read_item(item, path, reader))
 
     name = _as_string(arguments.get("name", ()))
+    if name is None and "name" in arguments:
+        name = _find_framework(os.path.dirname(path))
     extras = arguments.get("extras_require", {})
     return Project(
         path=path,

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from envdoctor.errors import InputError
 from envdoctor.inputs.discovery.folders import list_enclosing_folders
 from envdoctor.inputs.shell.state import SOME_TEXT, SOME_WORDS, Word, is_known
-from envdoctor.inputs.text import read_text
+from envdoctor.inputs.text import read_text, reread_text
 from envdoctor.model.code import CodeLaunch
 from envdoctor.model.facts import Unchecked
 
@@ -95,6 +95,13 @@ class ScriptFiles:
                 if exists(candidate := os.path.normpath(os.path.join(folder, source))):
                     return candidate
         return None
+
+    def find_submodule(self, path: str) -> str | None:
+        """The URL of the submodule at this path, whose files a plain clone lacks."""
+        entry = rf"(?m)^\s*path *= *{re.escape(self.resolve(path))}\n\s*url *= *(https://\S+)"
+        folders = list_enclosing_folders(os.path.dirname(self.path))
+        found = re.search(entry, "".join(reread_text(os.path.join(each, ".gitmodules")) for each in folders))
+        return found[1] if found else None
 
     def is_lost(self, path: str) -> bool:
         """Whether a file that was not found is sure to be missing when the command runs."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -74,4 +75,6 @@ def _check_exports(job: Job) -> Iterator[Observation]:
     if keys := [key for key in job.values if UNEXPORTED.holds(key)]:
         names = [key.partition(".")[2] for key in keys]
         summary = f"{format_list(names)} {'is' if len(names) == 1 else 'are'} set but never exported"
-        yield Observation("launch-variable-not-exported", summary, SUBJECTS, locate_values(job, *keys))
+        found = Observation("launch-variable-not-exported", summary, SUBJECTS, locate_values(job, *keys))
+        only_logs = all(re.search(r"DEBUG|LOG", name) for name in names)
+        yield found._replace(max_severity="note") if only_logs else found
