@@ -59,7 +59,8 @@ def _check_model_fit(contexts: list[Context], matrix: Matrix) -> Iterator[Observ
         if Key.MODEL_HEADS in context.values or Key.MODEL_PARAMETERS in context.values:
             from envdoctor.rules.launch.model_fit import check_model_fit
 
-            job = Job(context.values[Key.MODEL].origin or Location(""), context.values, context.known_unset)
+            model = context.values.get(Key.MODEL)
+            job = Job((model and model.origin) or Location(""), context.values, context.known_unset)
             yield from check_model_fit(job, matrix.section("tables")["gpu-memory"])
 
 

@@ -32,7 +32,13 @@ _MAYBE_SECRET = r"[A-Za-z0-9]{24}|[{\"']"  # an opaque token, or JSON, which may
 
 def is_shared(name: str) -> bool:
     """Whether a snapshot lists it. That one of these addresses is set matters, though it stays hidden."""
-    return is_allowed(name) or name.lower() in ("http_proxy", "https_proxy", "all_proxy", "no_proxy", "ray_address")
+    return is_allowed(name) or name.lower() in (
+        "http_proxy",
+        "https_proxy",
+        "all_proxy",
+        "no_proxy",
+        "ray_address",
+    )
 
 
 def is_allowed(name: str) -> bool:

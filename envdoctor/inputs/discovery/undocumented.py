@@ -219,6 +219,10 @@ class _Rater:
             return document if is_led_to or is_open else None
         if document.kind == "project" and os.sep not in name and manual.installs_by_name:
             return self._mark_extras(_mark_published(document))
+        if is_stray and self._is_framework:  # A fork keeps the framework's manual.
+            return _assume(
+                document, f"an install from {document.path}, which the README does not mention", False
+            )
         if self._is_installed(name, document):
             return self._mark_extras(_install_with_pip(document) if self._is_only_way(name) else document)
         if self._has_training and os.path.abspath(document.path).startswith(self._copies):
