@@ -269,15 +269,17 @@ class _Rater:
         """The README names no install, and a reader would rather take another list of packages."""
         if self._has_install or not (self._manual.named and document.stacks):
             return False
-        is_project = document.kind == "project" and os.sep not in name and self._has_training
-        is_side = document.kind in _PACKAGE_FILES and not document.launch.jobs and is_side_task(name)
-        is_other = document.kind in _PACKAGE_FILES and self._is_other_project(os.path.dirname(name))
+        if document.kind not in _PACKAGE_FILES:
+            return False
+        folder = os.path.dirname(name)
+        usual = os.path.join(folder, "requirements.txt")
+        is_project = document.kind == "project" and self._has_training
         # Beside requirements.txt, requirements_sglang.txt is for a variant.
-        usual = self._documents.get(os.path.join(os.path.dirname(name), "requirements.txt"))
-        if document.kind == "requirements" and usual not in (None, document) and not is_training(name):
-            if usual and any(map(find_core_requests, usual.stacks)):
-                return True
-        if not (is_project or is_side or is_other):
+        is_variant = (
+            document.kind == "requirements" and name != usual and not is_training(os.path.basename(name))
+        )
+        is_side = not document.launch.jobs and is_side_task(name)
+        if not (is_project or is_variant or is_side or self._is_other_project(folder)):
             return False
         lists = [
             path
@@ -285,9 +287,11 @@ class _Rater:
             if any(map(find_core_requests, each.stacks))
             for path in self._list_package_files(own, each)
         ]
-        if is_project:
-            return "requirements.txt" in lists
-        return any(not is_side_task(path) and (is_side or os.sep not in path) for path in lists)
+        if (is_project or is_variant) and usual in lists:
+            return True
+        return (is_side or self._is_other_project(folder)) and any(
+            not is_side_task(path) and (is_side or os.sep not in path) for path in lists
+        )
 
     def _is_other_project(self, folder: str) -> bool:
         """A subfolder with a README and a licence of its own, which the repository's README does not mention."""
