@@ -114,7 +114,8 @@ class DataPath:
     def _count_trained(self, completion: list[int], arguments: dict[str, Any]) -> int:
         if self.end in completion:
             return completion.index(self.end) + 1
-        return 0 if arguments.get("mask_truncated_completions") else len(completion)
+        generated = completion[: arguments.get("max_completion_length")]  # trl can pad beyond the limit
+        return 0 if arguments.get("mask_truncated_completions") else len(generated)
 
 
 def _has_wrong_advantages(group: list[tuple[Any, ...]], size: int, arguments: dict[str, Any]) -> bool:
