@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+import envdoctor
 from envdoctor.inputs.lockfiles import read_lock
 from envdoctor.inputs.projects.poetry import convert_constraint
 from envdoctor.inputs.python_version import find_stated_python
@@ -189,3 +190,28 @@ def test_among_many_scripts_only_those_that_matter_are_parsed(judge, monkeypatch
     files = {f"eval/{number}.sh": "python main.py" for number in range(60)}
     found = judge({**files, "go.sh": "python main.py", "main.py": BAD}, "bash go.sh")
     assert "error" in found.values() and {Path(each).parent.name for each in read} == {""}
+
+
+@pytest.mark.parametrize(("tool", "expected"), [("print(1)", "warning"), (GOOD, "error")])
+def test_the_list_of_a_subfolder_that_does_not_train(check, tool, expected):  # noqa: F811
+    write({"README.md": "# App", "fit/requirements.txt": PINS.replace(" ", "\n"), "fit/train.py": GOOD})
+    write({"tool/requirements.txt": CONFLICT, "tool/main.py": tool})
+    assert check(".")["unsatisfiable"] == expected
+
+
+@pytest.mark.parametrize(("second", "is_found"), [("value=False", False), ("other", True)])
+def test_an_override_that_transformers_still_calls_in_the_old_way(second, is_found):
+    model = f"class M(PreTrainedModel):\n    def _set_gradient_checkpointing(self, module, {second}): ...\n"
+    write(
+        {
+            "requirements.txt": PINS.replace(" ", "\n"),
+            "m.py": f"from transformers import PreTrainedModel\n{model}",
+        }
+    )
+    assert (
+        any(
+            each.rule == "code-changed-signature"
+            for each in envdoctor.check("m.py", "requirements.txt").findings
+        )
+        == is_found
+    )

@@ -36,6 +36,7 @@ from envdoctor.inputs.code.guards import (
 )
 from envdoctor.inputs.code.values import Instance, Keywords, Meanings, OwnClass, OwnModule, VersionFlag
 from envdoctor.knowledge.api_index import list_argument_parsers, list_indexed_packages
+from envdoctor.knowledge.loader import load_matrix
 from envdoctor.model.code import Argument, CodeUse, Symbol
 from envdoctor.model.facts import Location
 
@@ -410,8 +411,9 @@ class FileReader(ExpressionReader):
             for name, node in methods.items()
             if not any(calls_base(inner, name) for inner in ast.walk(node))
         )
+        old = load_matrix().section("parts")["old_signatures"]
         for name, node in cls.methods.items():
-            if not name.startswith("__"):
+            if not name.startswith("__") and old.get(name) not in parameters(node):
                 use = self.make_use("override", base, node.lineno, name)
                 use = use._replace(signature=read_signature(node, bound=True), replaced=replaced)
                 is_plain = all(_PLAIN_DECORATOR.search(last_name(each)) for each in node.decorator_list)

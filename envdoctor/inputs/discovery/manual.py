@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -112,6 +113,21 @@ class Manual:
         name = self._project.replace("-", "[-_.]")
         pattern = rf"(?i)(pip3? install|uv add).*[ /\"']{name}(?![\w/-])"
         return bool(name) and re.search(pattern, self.text) is not None
+
+    @functools.cached_property
+    def training_scripts(self) -> list[str]:
+        """All the repository's files that train or start a training job, whether the README names them or not."""
+        from envdoctor.inputs.code.files import PythonFile
+
+        code = (path for path in self._files if is_code(path))
+        return [
+            *(path for path, each in self._documents.items() if each.is_unread or each.launch.jobs),
+            *(
+                path
+                for path in code
+                if PythonFile(os.path.join(self._root, path), "", "script").is_training_script
+            ),
+        ]
 
     def trains_in(self, folder: str = "") -> bool:
         """Whether it shows a training command, or names a training script, in this folder or below."""

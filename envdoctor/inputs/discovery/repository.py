@@ -226,7 +226,7 @@ def _is_entry_point(document: Document) -> bool:
     name = os.path.basename(document.path)
     return (
         document.kind in ("project", "lock", "pipfile")
-        or name == "requirements.txt"
+        or (name == "requirements.txt" and not re.search(r"(?i)(^|/)docker[^/]*/[^/]+$", document.path))
         or name.startswith("environment.")
     )
 

@@ -219,11 +219,11 @@ class _Rater:
             return document if is_led_to or is_open else None
         if document.kind == "project" and os.sep not in name and manual.installs_by_name:
             return self._mark_extras(_mark_published(document))
-        if is_stray and self._is_framework:  # A fork keeps the framework's manual.
-            return _assume(
-                document, f"an install from {document.path}, which the README does not mention", False
-            )
         if self._is_installed(name, document):
+            if is_stray and self._is_framework:  # A fork keeps the framework's manual.
+                return _assume(
+                    document, f"an install from {document.path}, which the README does not mention", False
+                )
             return self._mark_extras(_install_with_pip(document) if self._is_only_way(name) else document)
         if self._has_training and os.path.abspath(document.path).startswith(self._copies):
             return None
@@ -278,7 +278,7 @@ class _Rater:
         is_variant = (
             document.kind == "requirements" and name != usual and not is_training(os.path.basename(name))
         )
-        is_side = not document.launch.jobs and is_side_task(name)
+        is_side = not document.launch.jobs and (is_side_task(name) or self._lies_apart_from_training(name))
         if not (is_project or is_variant or is_side or self._is_other_project(folder)):
             return False
         lists = [
@@ -290,8 +290,15 @@ class _Rater:
         if (is_project or is_variant) and usual in lists:
             return True
         return (is_side or self._is_other_project(folder)) and any(
-            not is_side_task(path) and (is_side or os.sep not in path) for path in lists
+            path != name and not is_side_task(path) and (is_side or os.sep not in path) for path in lists
         )
+
+    def _lies_apart_from_training(self, name: str) -> bool:
+        """It serves only a subfolder, and the repository's training scripts are all elsewhere."""
+        *_, folder = list_script_folders(os.path.join(self._root, name))
+        inside = os.path.relpath(folder, self._root or ".")
+        scripts = () if inside.startswith(".") else self._manual.training_scripts
+        return bool(scripts) and not any(each.startswith(inside + os.sep) for each in scripts)
 
     def _is_other_project(self, folder: str) -> bool:
         """A subfolder with a README and a licence of its own, which the repository's README does not mention."""
