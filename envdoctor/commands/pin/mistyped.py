@@ -16,7 +16,7 @@ _COMMAND = r"[!%]?(?:python3? -m |uv )?pip3? install (.+)"
 _HARMLESS_FLAGS = ("-U", "--upgrade", "-q", "--quiet", "--no-cache-dir", "--no-build-isolation")
 _PLAIN_WORD = r"\w[\w.,\[\]<>=!~*+-]*"
 _LOOSE_PIN = r"([\w.\[\],-]+)(?:\s*=\s*|\s+)(\d[\w.+]*)"
-_CONDA_EXPORT = r"([\w.-]+)=([\w.+!]+)=([\w.+]+)"
+_CONDA_EXPORT = r"([\w.-]+)=([\w.+!-]+)=([\w.+]+)"
 
 
 def read_mistyped(path: str, matrix: Matrix) -> tuple[Facts, list[Correction]]:

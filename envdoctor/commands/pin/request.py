@@ -42,6 +42,7 @@ _USUAL_GLIBC = "2.35"  # Ubuntu 22.04, the base of most CUDA images
 _PROJECT_FILES = ("requirements.in", "pyproject.toml")
 _SOURCE_FILE_SUFFIXES = (".in", "pyproject.toml", "setup.py", "setup.cfg")
 _ARCHIVES = (".whl", ".tar.gz", ".zip")
+_CONDA_EXPORT = "# This file may be used to create an environment"
 _NEVER_PINNED = ("envdoctor", "pip", "nccl")  # "nccl" is a library, and not a package
 
 
@@ -96,10 +97,13 @@ def _add_imported(request: PinRequest, path: str, matrix: Matrix) -> PinRequest:
 
 def _read_file(path: str, python: str | None, matrix: Matrix) -> tuple[Facts, list[Correction] | None]:
     """The stack and, if pip refuses the file, the lines that were read as they were meant."""
+    is_list = classify_name(path) == "requirements" and os.path.isfile(path)
     try:
-        return read_stack(path, python, matrix), None
+        # conda's export reads as a list of installed packages, but most of its names are not on the index.
+        if not (is_list and _CONDA_EXPORT in reread_text(path)):
+            return read_stack(path, python, matrix), None
     except InputError:
-        if classify_name(path) != "requirements" or not os.path.isfile(path):
+        if not is_list:
             raise
     return read_mistyped(path, matrix)
 

@@ -84,6 +84,7 @@ def test_torch_stays_with_the_companions_from_the_chosen_index(envdoctor):
     [
         ("sklearn==0.24  # metrics", "scikit-learn  # metrics"),
         ("os", "# os"),
+        ("backports.zoneinfo==0.2.1", "# backports.zoneinfo==0.2.1"),
         ("google-colab", "# google-colab"),
         ("brotli @ file:///croot/brotli-split_1736182456865/work", "brotli"),
         ("torch==2.6.0+cu124\ntorchvision==0.21.0+cu124", "torch==2.6.0\ntorchvision==0.21.0"),

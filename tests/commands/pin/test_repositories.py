@@ -270,10 +270,12 @@ def test_a_mistyped_line_is_read_as_it_was_meant(pin, line):
     assert f"changed {line} to small==1.0" in done.err
 
 
-def test_an_export_of_conda_keeps_the_packages_of_the_index(monkeypatch, tmp_path):
+@pytest.mark.parametrize("header", ["", "# This file may be used to create an environment using:\n"])
+def test_an_export_of_conda_keeps_the_packages_of_the_index(monkeypatch, tmp_path, header):
     monkeypatch.chdir(tmp_path)
     Path("requirements.txt").write_text(
-        "_libgcc_mutex=0.1=main\nyaml=0.2.5=h7b6447c_0\npytorch=2.2.0=py3.10_cuda12.1_cudnn8.9.2_0\ntrl=0.8.6=pypi_0\n"
+        header
+        + "_libgcc_mutex=0.1=main\nyaml=0.2.5=h7b6447c_0\npytorch=2.2.0=py3.10_cuda12.1_cudnn8.9.2_0\ntrl=0.8.6=pypi_0\n"
     )
     Path("train.py").write_text("import trl\n")
     request = make_request([], ["requirements.txt"], tiny.TARGET, Facts(), load_matrix())
