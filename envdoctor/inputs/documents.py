@@ -49,6 +49,7 @@ class Document(NamedTuple):
     stands_for: tuple[str, ...] = ()  # the files that it installs, and whose scripts run on its stacks
     mistakes: tuple[InputError, ...] = ()  # what the installer would refuse, here or in a file that it uses
     is_aside: bool = False  # a script of the repository's own that the README does not lead to
+    is_unused: bool = False  # the README does not install from it
     is_unread: bool = False  # it is parsed only if the README makes it matter
 
     @property

@@ -176,7 +176,9 @@ def _list_unused_mistakes(documents: list[Document]) -> frozenset[str]:
     used: set[str] = set()
     unused: set[str] = set()
     for document in documents:
-        is_unused = document.stacks and all(stack.is_unused for stack in document.stacks)
+        is_unused = (
+            all(stack.is_unused for stack in document.stacks) if document.stacks else document.is_unused
+        )
         (unused if is_unused else used).update(map(str, document.mistakes))
     return frozenset(unused - used)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from envdoctor.knowledge.indexes import TORCH_COMPANIONS
 from envdoctor.knowledge.loader import Matrix
-from envdoctor.knowledge.versions import local, numbers, public, series
+from envdoctor.knowledge.versions import local, numbers, public, satisfies, series
 from envdoctor.model.facts import Build, Facts, Location, Observation, Package, Severity
 from envdoctor.model.keys import Key
 from envdoctor.rules.builds import UNKNOWN_BUILD, infer_build, is_index_build
@@ -139,6 +139,9 @@ def check_companions(facts: Facts, matrix: Matrix) -> Iterator[Observation]:
                     companion, torch, f"{summary}, and torch {torch.version} for {torch.build.cuda}"
                 )
     if (kernels := packages.get("flashinfer-cubin")) and (flashinfer := packages.get("flashinfer-python")):
-        if kernels.version and flashinfer.version and public(kernels.version) != public(flashinfer.version):
+        compares = flashinfer.version and satisfies(
+            flashinfer.version, matrix.policy["flashinfer_refuses_cubin"]
+        )
+        if compares and kernels.version and public(kernels.version) != public(flashinfer.version or ""):
             summary = f"flashinfer {flashinfer.version} refuses flashinfer-cubin {kernels.version}"
             yield mismatch(flashinfer, kernels, summary)

@@ -24,14 +24,14 @@ _SINGLES = (
     "DISABLE_VERSION_CHECK", "MODELSCOPE_CACHE", "USE_HF", "USE_MODELSCOPE_HUB", "HF_HUB_OFFLINE",
     "HF_HUB_DISABLE_XET", "HF_HUB_ENABLE_HF_TRANSFER", "FPS", "USE_OPENCOMPASS_EVALUATOR",
     "FORCE_QWENVL_VIDEO_READER", "USE_OPENMIND_HUB", "RAY_enable_open_telemetry", "USE_HUB_KERNELS", "WANDB_DISABLED",
-    "PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION", "DISABLE_MLFLOW_INTEGRATION",
+    "PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION", "DISABLE_MLFLOW_INTEGRATION", "SWIFT_PATCH_CONV3D",
 )  # fmt: skip
 _SWITCH_STATES = ("", "0", "1", "true", "false", "yes", "no", "on", "off")
 _MAYBE_SECRET = r"[A-Za-z0-9]{24}|[{\"']"  # an opaque token, or JSON, which may hold anything
 
 
 def is_shared(name: str) -> bool:
-    """Whether a snapshot lists it. That one of these addresses is set matters, though it stays hidden."""
+    """Whether a snapshot lists it. That such an address or path is set matters, though it stays hidden."""
     return is_allowed(name) or name.lower() in (
         "http_proxy",
         "https_proxy",

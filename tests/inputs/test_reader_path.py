@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import envdoctor
+from envdoctor.inputs.code.files import PythonFile
 from envdoctor.inputs.lockfiles import read_lock
 from envdoctor.inputs.projects.poetry import convert_constraint
 from envdoctor.inputs.python_version import find_stated_python
@@ -215,3 +216,32 @@ def test_an_override_that_transformers_still_calls_in_the_old_way(second, is_fou
         )
         == is_found
     )
+
+
+@pytest.mark.parametrize(
+    ("last", "expected"), [("t.Trainer(args=a).train()", "error"), ("loss.backward()", None)]
+)
+def test_only_a_trainer_needs_accelerate(judge, last, expected):  # noqa: F811
+    install = "## Install" + block("python -m venv v", "pip install torch==2.13.0 transformers==5.20.2")
+    found = judge({"train.py": f"import transformers as t\n{last}"}, "python lost.py", install)
+    assert found.get("trainer-needs-accelerate") == expected
+
+
+@pytest.mark.parametrize(("target", "expected"), [("-r requirements.txt", "note"), ("-e .", "error")])
+def test_an_invalid_project_matters_if_the_readme_installs_it(check, target, expected):  # noqa: F811
+    write(
+        {"README.md": block(f"pip install {target}"), "requirements.txt": "trl", "pyproject.toml": "[project"}
+    )
+    assert check(".")["invalid-requirement"] == expected
+
+
+@pytest.mark.parametrize(("package", "trains"), [("sklearn", False), ("keras", True)])
+def test_fit_trains_only_with_a_network(package, trains):
+    write({"a.py": f"import {package}\nmodel.fit(x)\n"})
+    assert PythonFile("a.py", "", "a").is_training_script == trains
+
+
+@pytest.mark.parametrize(("version", "is_refused"), [("0.7.1", True), ("0.7.2", False)])
+def test_flashinfer_refuses_other_kernels_until_0_7_2(check, version, is_refused):  # noqa: F811
+    write({"list.txt": f"Package Version\n--- ---\nflashinfer-python {version}\nflashinfer-cubin 0.6.13\n"})
+    assert ("companion-of-other-build" in check("list.txt")) == is_refused

@@ -19,7 +19,8 @@ from envdoctor.knowledge.api_index import list_indexed_packages, list_rewritten_
 MAX_CODE_BYTES = 2 * 2**20
 _IMPORT = re.compile(r"[ \t]*(?:from +(\.*)([\w.]*) +)?import\b *(\([^)]*\)|(?:[^\n#;\\]|\\\n)*)")
 _ALIAS = re.compile(r"#.*|([\w.]+|\*)(?:[\s\\]+as[\s\\]+(\w+))?")
-_TRAINS = re.compile(r"\.train\((?!\)\.|True|mode)|Trainer\(|\.backward\(|\.fit\(|(sft|rlhf|pretrain)_main\(")
+_TRAINS = re.compile(r"\.train\((?!\)\.|True|mode)|Trainer\(|\.backward\(|(sft|rlhf|pretrain)_main\(")
+_FITS_NETWORK = r"(?i)torch|lightning|keras|tensorflow|transformers|trainer"
 _RUNS = re.compile(
     r"\n(?:if __name__|for |with |(?:\w[\w, ]*= *)?(?!class |def )\w.*(?:\.train|\.fit|main)\()"
 )
@@ -102,7 +103,8 @@ class PythonFile:
         if is_named_so and (self.module.count(".") == 0 or "__main__" in self.text):
             return True
         runs = "__main__" in self.text or "." not in self.module
-        return runs and bool(_TRAINS.search(self.text) and _RUNS.search(f"\n{self.text}"))
+        fits = ".fit(" in self.text and re.search(_FITS_NETWORK, self.text)  # scikit-learn has `fit` too
+        return runs and bool((fits or _TRAINS.search(self.text)) and _RUNS.search(f"\n{self.text}"))
 
 
 class Repository:

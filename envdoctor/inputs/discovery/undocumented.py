@@ -365,13 +365,14 @@ class _Rater:
 def _assume(document: Document, why: str, is_unused: bool) -> Document:
     stacks = (each for each in document.stacks if not (each.assumption and document.kind == "guide"))
     return document._replace(
+        is_unused=is_unused,
         stacks=tuple(
             each._replace(
                 assumption=each.assumption or why,
                 is_unused=is_unused or each.is_unused or each is not document.stacks[0],
             )
             for each in stacks
-        )
+        ),
     )
 
 

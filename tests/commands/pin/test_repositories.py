@@ -275,7 +275,8 @@ def test_an_export_of_conda_keeps_the_packages_of_the_index(monkeypatch, tmp_pat
     monkeypatch.chdir(tmp_path)
     Path("requirements.txt").write_text(
         header
-        + "_libgcc_mutex=0.1=main\nyaml=0.2.5=h7b6447c_0\npytorch=2.2.0=py3.10_cuda12.1_cudnn8.9.2_0\ntrl=0.8.6=pypi_0\n"
+        + "_libgcc_mutex=0.1=main\nyaml=0.2.5=h7b6447c_0\n"
+        + "pytorch=2.2.0=py3.10_cuda12.1_cudnn8.9.2_0\ntrl=0.8.6=pypi_0\n"
     )
     Path("train.py").write_text("import trl\n")
     request = make_request([], ["requirements.txt"], tiny.TARGET, Facts(), load_matrix())
