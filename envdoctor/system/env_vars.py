@@ -26,19 +26,14 @@ _SINGLES = (
     "FORCE_QWENVL_VIDEO_READER", "USE_OPENMIND_HUB", "RAY_enable_open_telemetry", "USE_HUB_KERNELS", "WANDB_DISABLED",
     "PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION", "DISABLE_MLFLOW_INTEGRATION", "SWIFT_PATCH_CONV3D",
 )  # fmt: skip
+_ADDRESSES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy", "ray_address", "prometheus_multiproc_dir")
 _SWITCH_STATES = ("", "0", "1", "true", "false", "yes", "no", "on", "off")
 _MAYBE_SECRET = r"[A-Za-z0-9]{24}|[{\"']"  # an opaque token, or JSON, which may hold anything
 
 
 def is_shared(name: str) -> bool:
     """Whether a snapshot lists it. That such an address or path is set matters, though it stays hidden."""
-    return is_allowed(name) or name.lower() in (
-        "http_proxy",
-        "https_proxy",
-        "all_proxy",
-        "no_proxy",
-        "ray_address",
-    )
+    return is_allowed(name) or name.lower() in _ADDRESSES
 
 
 def is_allowed(name: str) -> bool:
