@@ -48,6 +48,12 @@ def test_the_default_worker_of_a_copy_of_verl_always_runs(judge, test, is_error)
     ) == is_error
 
 
+def test_a_function_that_trains_counts_without_a_call(judge):  # noqa: F811
+    other = "def other():\n    SFTTrainer(m, tokenizer=t).train()\n"
+    code = f"{IMPORT}\n{other}\nif __name__ == '__main__':\n    SFTTrainer(m).train()\n"
+    assert judge({"main.py": code}) == {"code-unexpected-keyword": "error"}
+
+
 def test_a_branch_for_another_accelerator_is_a_note(judge):  # noqa: F811
     assert judge({"main.py": f"if is_npu_available:\n    from transformers import AdamW\n{GOOD}"}) == {}
 

@@ -113,12 +113,12 @@ class CallFinder:
 
 
 def _is_left_over(file: PythonFile, owner: tuple[str, ...]) -> bool:
-    """A plain function whose name stands nowhere else, in a script that starts some other function."""
+    """A plain helper whose name stands nowhere else. People do switch between functions that train."""
     text, name = file.text, owner[0]
     if owner[1:] or "__main__" not in text or re.search(r"Fire\(\)|globals\(\)|__name__\]", text):
         return False
-    is_plain = re.search(rf"(?m)^(?!@|\)).*\ndef {name}\(", text)
-    return bool(is_plain) and len(re.findall(rf"\b{name}\b", text)) == 1
+    plain = re.search(rf"(?m)^(?!@|\)).*\ndef {name}\(.*((?:\n[ \t)].*|\n)*)", text)
+    return plain is not None and ".train(" not in plain[1] and len(re.findall(rf"\b{name}\b", text)) == 1
 
 
 @functools.lru_cache(maxsize=2**16)
