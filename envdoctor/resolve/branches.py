@@ -7,7 +7,7 @@ import re
 from envdoctor.knowledge.loader import Matrix
 from envdoctor.model.facts import Facts, Install, Requirement, Unchecked
 
-DEFAULT_BRANCH = r"git\+https://github\.com/([\w-]+)/[\w-]+(\.git|/)?(@main|@master)?(#egg=.*)?"
+_DEFAULT_BRANCH = r"git\+https://github\.com/([\w-]+)/[\w-]+(\.git|/)?(@main|@master)?(#egg=.*)?"
 
 
 def replace_branches(facts: Facts, matrix: Matrix) -> Facts:
@@ -15,7 +15,7 @@ def replace_branches(facts: Facts, matrix: Matrix) -> Facts:
     gaps: dict[Unchecked, None] = {}
 
     def replace(one: Requirement, install: Install) -> Requirement:
-        catalog = matrix.catalog(one.name) if _is_default_branch(one, matrix) else None
+        catalog = matrix.catalog(one.name) if _has_released_branch(one, matrix) else None
         if not catalog or install.cutoff_of(one.name):
             return one
         last = catalog.versions[
@@ -35,14 +35,13 @@ def replace_branches(facts: Facts, matrix: Matrix) -> Facts:
     return facts._replace(installs=installs, unchecked=(*facts.unchecked, *gaps)) if gaps else facts
 
 
-def _is_default_branch(one: Requirement, matrix: Matrix) -> bool:
+def _has_released_branch(one: Requirement, matrix: Matrix) -> bool:
     # The URL must be written as such: the URL of a clone, or of a table of sources, leaves out the chosen commit.
-    if not (
-        one.url
-        and one.name in matrix.policy["released_from_main"]
-        and one.origin
-        and "git+" in one.origin.text
-    ):
-        return False
-    branch = re.fullmatch(DEFAULT_BRANCH, one.url)
+    is_written = one.origin is not None and "git+" in one.origin.text
+    return is_written and one.name in matrix.policy["released_from_main"] and is_upstream_branch(one, matrix)
+
+
+def is_upstream_branch(one: Requirement, matrix: Matrix) -> bool:
+    """Whether the URL is the default branch of a library's own repository, and not of a fork."""
+    branch = re.fullmatch(_DEFAULT_BRANCH, one.url or "")
     return branch is not None and branch[1].lower() in matrix.policy["upstream_owners"]

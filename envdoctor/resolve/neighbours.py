@@ -13,10 +13,8 @@ from envdoctor.knowledge.masks import bits
 from envdoctor.model.facts import Facts, Package, Requirement
 from envdoctor.model.findings import Finding
 from envdoctor.resolve.candidates import is_release, pinned_version
-from envdoctor.resolve.preferences import shift_date
+from envdoctor.resolve.preferences import find_much_older
 from envdoctor.resolve.refusals import fails_to_build
-
-_FURTHEST_BACK_DAYS = 365
 
 
 def choose_nearest(published: Sequence[str], version: str) -> str:
@@ -100,7 +98,7 @@ class _StatedVersions:
             allowed &= catalog.matching(specifier)
         allowed = allowed & ~catalog.source_only or allowed
         if released := catalog.dates[catalog.nearest(self.pins[name])]:
-            allowed = allowed & ~catalog.until(shift_date(released, -_FURTHEST_BACK_DAYS)) or allowed
+            allowed = allowed & ~find_much_older(catalog, released) or allowed
         options = {catalog.versions[at] for at in bits(allowed)} - {self._matrix.policy["hollow"].get(name)}
         if to_accept_others and not self._accepts_others(name, self.held[name]):
             # An older series may accept them only because its code is years older.

@@ -25,6 +25,7 @@ from envdoctor.resolve.candidates import CandidateSet
 from envdoctor.resolve.problem import CODE, REQUIRES, Incompatibility, Terms, list_broken
 from envdoctor.resolve.solver import Search, solve
 
+_FURTHEST_BACK_DAYS = 365
 _SETTLING_DAYS = 14  # after a release, for other packages to publish their fixes
 _WIDE_WINDOWS = (180, 365, 730, 1460)  # days
 _NARROW_WINDOWS = (30, 60, 120)
@@ -56,6 +57,11 @@ class Solution(NamedTuple):
 
 def shift_date(date: str, days: int) -> str:
     return (datetime.date.fromisoformat(date) + datetime.timedelta(days)).isoformat()
+
+
+def find_much_older(catalog: Catalog, date: str) -> Releases:
+    """The releases that are too old to replace one of this date."""
+    return catalog.until(shift_date(date, -_FURTHEST_BACK_DAYS))
 
 
 def find_next_minor_date(catalog: Catalog, position: int) -> str | None:

@@ -21,6 +21,7 @@ from envdoctor.resolve.predict import predict_install
 from envdoctor.resolve.preferences import (
     Preferences,
     find_best,
+    find_much_older,
     group_by_rule,
     list_named_versions,
     shift_date,
@@ -34,7 +35,7 @@ from envdoctor.rules.import_ranges import list_needed_ranges
 from envdoctor.rules.infer import infer_facts, is_cuda_library, platform_of
 
 TORCH_INDEX = "https://download.pytorch.org/whl"
-_SMALL_UPGRADE_DAYS, _FURTHEST_BACK_DAYS = 120, 365  # how far a package moves to fix only a warning
+_SMALL_UPGRADE_DAYS = 120  # how far a package moves to fix only a warning
 _UNMET_RANGES = ("unsatisfiable", "declared-conflict", "built-for-other-torch")
 
 
@@ -322,7 +323,7 @@ def _list_exclusions(catalog: Catalog, present: Choices) -> Iterator[Choices]:
         return
     released, not_newer = catalog.dates[position_of(present)], Choices(2 * present - 1)
     yield not_newer | ~choices_of(catalog.until(shift_date(released, _SMALL_UPGRADE_DAYS)))
-    long_ago = choices_of(catalog.until(shift_date(released, -_FURTHEST_BACK_DAYS)))
+    long_ago = choices_of(find_much_older(catalog, released))
     # torch cannot load under CUDA libraries older than its own.
     yield not_newer if is_cuda_library(catalog.name) else ABSENT | present | long_ago
 

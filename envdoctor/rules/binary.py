@@ -139,9 +139,11 @@ def check_companions(facts: Facts, matrix: Matrix) -> Iterator[Observation]:
                     companion, torch, f"{summary}, and torch {torch.version} for {torch.build.cuda}"
                 )
     if (kernels := packages.get("flashinfer-cubin")) and (flashinfer := packages.get("flashinfer-python")):
-        compares = flashinfer.version and satisfies(
-            flashinfer.version, matrix.policy["flashinfer_refuses_cubin"]
-        )
-        if compares and kernels.version and public(kernels.version) != public(flashinfer.version or ""):
+        if (
+            kernels.version
+            and flashinfer.version
+            and public(kernels.version) != public(flashinfer.version)
+            and satisfies(flashinfer.version, matrix.policy["flashinfer_refuses_cubin"])
+        ):
             summary = f"flashinfer {flashinfer.version} refuses flashinfer-cubin {kernels.version}"
             yield mismatch(flashinfer, kernels, summary)

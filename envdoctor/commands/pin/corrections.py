@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Sequence
 
 from envdoctor.commands.pin.types import PinRequest
@@ -12,10 +11,9 @@ from envdoctor.knowledge.imports import list_providers
 from envdoctor.knowledge.loader import Matrix
 from envdoctor.knowledge.markers import applies
 from envdoctor.model.facts import Install, Requirement
+from envdoctor.resolve.branches import is_upstream_branch
 from envdoctor.resolve.candidates import pinned_version
 from envdoctor.resolve.corrections import Correction, correct_name, drop_build
-
-_DEFAULT_BRANCH = r"git\+https://github\.com/([\w-]+)/[\w-]+(\.git|/)?(@main|@master)?(#egg=.*)?"
 
 
 def correct_lines(
@@ -53,8 +51,8 @@ def _correct_url(one: Requirement, last_change: str, matrix: Matrix) -> Correcti
         new = one._replace(url=None, specifier=version and f"=={version}")
         is_known = one.name in matrix.packages or list_providers(one.name.replace("-", "_"))
         return Correction(one, new if is_known else None, "the path is not on this machine")
-    branch, catalog = re.fullmatch(_DEFAULT_BRANCH, one.url or ""), matrix.full_catalog(one.name)
-    if not (last_change and branch and catalog and branch[1].lower() in matrix.policy["upstream_owners"]):
+    catalog = matrix.full_catalog(one.name)
+    if not (last_change and catalog and is_upstream_branch(one, matrix)):
         return None
     later = (
         version

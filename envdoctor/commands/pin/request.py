@@ -42,7 +42,7 @@ _USUAL_GLIBC = "2.35"  # Ubuntu 22.04, the base of most CUDA images
 _PROJECT_FILES = ("requirements.in", "pyproject.toml")
 _SOURCE_FILE_SUFFIXES = (".in", "pyproject.toml", "setup.py", "setup.cfg")
 _ARCHIVES = (".whl", ".tar.gz", ".zip")
-_CONDA_EXPORT = "# This file may be used to create an environment"
+_CONDA_EXPORT_HEADER = "# This file may be used to create an environment"
 _NEVER_PINNED = ("envdoctor", "pip", "nccl")  # "nccl" is a library, and not a package
 
 
@@ -100,7 +100,7 @@ def _read_file(path: str, python: str | None, matrix: Matrix) -> tuple[Facts, li
     is_list = classify_name(path) == "requirements" and os.path.isfile(path)
     try:
         # conda's export reads as a list of installed packages, but most of its names are not on the index.
-        if not (is_list and _CONDA_EXPORT in reread_text(path)):
+        if not (is_list and _CONDA_EXPORT_HEADER in reread_text(path)):
             return read_stack(path, python, matrix), None
     except InputError:
         if not is_list:

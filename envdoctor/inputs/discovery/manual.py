@@ -86,9 +86,9 @@ class Manual:
         for _ in range(_MAX_LINKS_DEEP + 1):
             for page in pages:
                 self._read_page(page)
-            if not self.trains_in():
+            if lacks_training := not self.trains_in():
                 self._add(self._listed)
-            lacks_training = not self.trains_in()
+                lacks_training = not self.trains_in()
             pages = [page for page in self._list_linked_pages() if self._is_needed(page, lacks_training)]
         if not self.trains_in():  # as in "the scripts are in examples/"
             folders = tuple(f"{each}/" for each in self._linked if not is_side_task(each))
@@ -103,9 +103,13 @@ class Manual:
         return self.installs_by_name or self.pulls_image or any(map(self._is_pins, self.named))
 
     @property
+    def builds_image(self) -> bool:
+        return bool(re.search(r"docker[ -](build|compose)", self.text))
+
+    @property
     def pulls_image(self) -> bool:
         """Whether it runs in an image that the reader does not build."""
-        return bool(re.search(_PULLS, self.text)) and not re.search(r"docker[ -](build|compose)", self.text)
+        return bool(re.search(_PULLS, self.text)) and not self.builds_image
 
     @property
     def installs_by_name(self) -> bool:

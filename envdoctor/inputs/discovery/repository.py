@@ -130,9 +130,8 @@ def select_independent(
 
     `files` are all that may be inputs. The Python files and notebooks to read among them are returned too.
     """
-    read_page = functools.cache(read_manual_page)
+    read_page, projects = functools.cache(read_manual_page), _find_projects(documents)
     while True:
-        projects = _find_projects(documents)
         rated, code = follow_readmes(_drop_parts(documents), files, root, set(changed), projects, read_page)
         if not (wanted := {each.path for each in rated if each.is_unread}):
             break

@@ -18,6 +18,7 @@ from envdoctor.knowledge.frameworks import load_packages
 from envdoctor.model.facts import Facts, Location, Requirement, Unchecked
 
 _NOT_LED_TO = "the README does not lead there for training; name a file to check it"
+_NOT_MENTIONED, _NOT_REQUIRED = "the README does not mention", "the README does not require"
 _OTHER_WAYS = r"(?i)\b(uv|conda|docker|colab|kaggle|module load)\b|(install|安装).*(torch|flash)"
 _PACKAGE_FILES = ("requirements", "project", "lock", "pipfile", "yaml")
 
@@ -136,8 +137,11 @@ class _Rater:
         if document.kind == "dockerfile":
             is_offered = name in self._manual.side or os.path.basename(name) == "Dockerfile"
             return is_offered or not (self._has_training and os.sep in name)
-        is_open = not (self._has_training or os.path.abspath(document.path).startswith(self._copies))
-        return is_open or (document.kind == "script" and self._is_own(name))
+        return self._may_be_main_job(document) or (document.kind == "script" and self._is_own(name))
+
+    def _may_be_main_job(self, document: Document) -> bool:
+        """The README shows no training, and the file is not an example in a copy of a framework."""
+        return not (self._has_training or os.path.abspath(document.path).startswith(self._copies))
 
     def rate_all(self) -> Iterator[Document]:
         yield from self._manual.commands.values()
@@ -204,40 +208,32 @@ class _Rater:
         if document.kind == "script" and name not in manual.named and re.search(r"(^|/)\.\w+/", name):
             return None  # A hidden folder holds the project's own tools.
         if self._is_spare(name) and document.kind in _PACKAGE_FILES:
-            return _assume(
-                document, f"an install from {document.path}, which the README does not mention", True
-            )
+            return _assume(document, _NOT_MENTIONED, True)
         if self._is_second_list(name, document) and not (self._has_training and os.sep in name):
-            return _assume(
-                document, f"an install from {document.path}, which the README does not require", False
-            )
+            return _assume(document, _NOT_REQUIRED, False)
         if not (self._has_install or self._has_training or is_stray) or document.report:
             return document
         if document.launch.jobs or not (document.stacks or document.mistakes):
             is_led_to = name in manual.named and os.path.realpath(document.path) not in self._recipes
-            is_open = not (self._has_training or os.path.abspath(document.path).startswith(self._copies))
-            return document if is_led_to or is_open else None
+            return document if is_led_to or self._may_be_main_job(document) else None
         if document.kind == "project" and os.sep not in name and manual.installs_by_name:
             return self._mark_extras(_mark_published(document))
         if self._is_installed(name, document):
             if is_stray and self._is_framework:  # A fork keeps the framework's manual.
-                return _assume(
-                    document, f"an install from {document.path}, which the README does not mention", False
-                )
+                return _assume(document, _NOT_MENTIONED, False)
             return self._mark_extras(_install_with_pip(document) if self._is_only_way(name) else document)
         if self._has_training and os.path.abspath(document.path).startswith(self._copies):
             return None
         if name in manual.side | manual.named or (
             name == "Dockerfile" and "docker" in manual.text.lower() and not manual.pulls_image
         ):
-            why = f"an install from {document.path}, which the README does not require"
             offered = document._replace(
                 stacks=tuple(each._replace(is_offered=True) for each in document.stacks)
             )
-            return _assume(offered, why, self._has_training and self._is_apart(document))
+            return _assume(offered, _NOT_REQUIRED, self._has_training and self._is_apart(document))
         if self._has_training and os.sep in name:
             return None
-        return _assume(document, f"an install from {document.path}, which the README does not mention", True)
+        return _assume(document, _NOT_MENTIONED, True)
 
     def _is_installed(self, name: str, document: Document) -> bool:
         """Whether a reader who wants to train installs from this file."""
@@ -250,7 +246,7 @@ class _Rater:
             document.kind == "guide" and self._is_complete and not is_readme(name)
         ):
             return False
-        if document.kind == "dockerfile" and re.search(r"docker[ -](build|compose)", manual.text):
+        if document.kind == "dockerfile" and manual.builds_image:
             return name in manual.named or (os.path.basename(name) == "Dockerfile" and self._serves(name))
         if document.kind == "lock" and re.search(r"\b(uv (sync|run)|poetry )", manual.text):
             return self._serves(name) or os.path.dirname(name) in manual.text
@@ -279,7 +275,8 @@ class _Rater:
             document.kind == "requirements" and name != usual and not is_training(os.path.basename(name))
         )
         is_side = not document.launch.jobs and (is_side_task(name) or self._lies_apart_from_training(name))
-        if not (is_project or is_variant or is_side or self._is_other_project(folder)):
+        is_unrelated = is_side or self._is_other_project(folder)
+        if not (is_project or is_variant or is_unrelated):
             return False
         lists = [
             path
@@ -289,14 +286,13 @@ class _Rater:
         ]
         if (is_project or is_variant) and usual in lists:
             return True
-        return (is_side or self._is_other_project(folder)) and any(
+        return is_unrelated and any(
             path != name and not is_side_task(path) and (is_side or os.sep not in path) for path in lists
         )
 
     def _lies_apart_from_training(self, name: str) -> bool:
         """It serves only a subfolder, and the repository's training scripts are all elsewhere."""
-        *_, folder = list_script_folders(os.path.join(self._root, name))
-        inside = os.path.relpath(folder, self._root or ".")
+        inside = self._find_served_folder(name)
         scripts = () if inside.startswith(".") else self._manual.training_scripts
         return bool(scripts) and not any(each.startswith(inside + os.sep) for each in scripts)
 
@@ -333,9 +329,12 @@ class _Rater:
         has_steps = any(self._documents[name].stacks for name in pages if name in self._documents)
         return bool(pages) and not has_steps and self._manual.trains_in(folder)
 
-    def _trains_on(self, name: str) -> bool:
+    def _find_served_folder(self, name: str) -> str:
         *_, folder = list_script_folders(os.path.join(self._root, name))
-        inside = os.path.relpath(folder, self._root)
+        return os.path.relpath(folder, self._root or ".")
+
+    def _trains_on(self, name: str) -> bool:
+        inside = self._find_served_folder(name)
         return inside.startswith(".") or self._manual.trains_in(inside)
 
     def _serves(self, name: str) -> bool:
@@ -362,7 +361,8 @@ class _Rater:
         )
 
 
-def _assume(document: Document, why: str, is_unused: bool) -> Document:
+def _assume(document: Document, reason: str, is_unused: bool) -> Document:
+    why = f"an install from {document.path}, which {reason}"
     stacks = (each for each in document.stacks if not (each.assumption and document.kind == "guide"))
     return document._replace(
         is_unused=is_unused,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from envdoctor.inputs.toml_text import Table
+from envdoctor.knowledge.versions import public
 
 
 def convert_requirement(name: str, entry: Table) -> str:
@@ -30,10 +31,7 @@ def convert_constraint(constraint: str) -> list[str]:
             parts = [int(part) for part in release[0].split(".")]
             first_nonzero = next((index for index, part in enumerate(parts) if part), len(parts) - 1)
             fixed = first_nonzero if operator == "^" else min(1, len(parts) - 1)
-            clauses += [
-                f">={version.partition('+')[0]}",
-                "<" + ".".join(map(str, [*parts[:fixed], parts[fixed] + 1])),
-            ]
+            clauses += [f">={public(version)}", "<" + ".".join(map(str, [*parts[:fixed], parts[fixed] + 1]))]
         elif version != "*":
             clauses.append(("==" if operator in ("", "=") else operator) + version)
     return clauses

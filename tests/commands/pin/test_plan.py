@@ -84,7 +84,7 @@ def test_a_pin_that_a_rule_moved_says_why():
     chosen = pins("trl==0.15.1", "vllm")
     assert chosen.versions["vllm"] == "0.7.2"
     assert chosen.why["vllm"].startswith("not 0.7.3: GRPO hangs")
-    assert chosen.versions["transformers"] in ("4.49.0", "4.50.0")
+    assert chosen.versions["transformers"] == "4.50.0"
 
 
 def test_the_rest_comes_from_the_pin_s_era_unless_upgrading():
