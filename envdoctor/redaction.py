@@ -6,6 +6,7 @@ random. Patterns are compiled on first use, because most runs have nothing to hi
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 
@@ -114,21 +115,25 @@ def hide_keys(text: str) -> str:
 
 
 def _hide_random(text: str) -> str:
-    def hide_between_words(candidate: re.Match[str]) -> str:
-        parts = re.findall(r"[^\W_]*[\W_]?", candidate[0])
-        runs = itertools.groupby(parts, key=_is_word)
-        return "".join(_hide_run("".join(run)) for _, run in runs)
-
-    return re.sub(_POSSIBLE_KEY, hide_between_words, text)
+    return re.sub(_POSSIBLE_KEY, lambda candidate: _hide_between_words(candidate[0]), text)
 
 
+@functools.lru_cache(maxsize=4096)  # scripts repeat the same paths and models
+def _hide_between_words(candidate: str) -> str:
+    runs = itertools.groupby(re.findall(r"[^\W_]*[\W_]?", candidate), key=_is_word)
+    return "".join(_hide_run("".join(run)) for _, run in runs)
+
+
+@functools.lru_cache(maxsize=4096)
 def _is_word(part: str) -> bool:
     shape = r"(?:[A-Z]?[a-z]{3,}(?:[A-Z][a-z]+)*|[A-Z]{4,})\d*[\W_]?"
-    return _score_randomness(part) < -2 and re.fullmatch(shape, part) is not None
+    return re.fullmatch(shape, part) is not None and _score_randomness(part) < -2
 
 
 def _hide_run(run: str) -> str:
     """`run` is letters and digits with separators. In base64, the separators are part of the key."""
+    if len(run) < _MIN_KEY_LENGTH:
+        return run
     cases = sorted((len(re.findall("[a-z]", run)), len(re.findall("[A-Z]", run))))
     is_model = re.search(r"-(?:\dx)?\d+[Bb](?![^\W_])", run)  # such as Qwen3-235B-A22B-AWQ
     if (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 
 from envdoctor.knowledge.frameworks import load_packages
@@ -12,6 +13,7 @@ _CONDA_NAMES = {alias: name for name, package in load_packages().items() for ali
 _PROSE_NAMES = {alias: name for name, package in load_packages().items() for alias in package.aliases}
 
 
+@functools.lru_cache(maxsize=4096)
 def normalise_name(name: str) -> str:
     """As packaging.utils does it, whose imports take a fifth of the time of checking a requirements file."""
     return re.sub(r"[-_.]+", "-", name).lower()

@@ -149,7 +149,7 @@ def _read_script(document: Document, text: str, reader: RequirementsReader) -> D
 
 
 def may_set_up(script: str) -> bool:
-    return may_install(script) or re.search(_CALLS_SETUP, script) is not None
+    return may_install(script) or ("setup" in script and re.search(_CALLS_SETUP, script) is not None)
 
 
 def _read_launch(document: Document, text: str) -> Document:

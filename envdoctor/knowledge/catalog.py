@@ -72,6 +72,7 @@ class Catalog:
         self.unread: Releases = table.get("unread", 0)  # nothing is known of them but their versions
         self.lists_all: bool = table.get("lists_all", False)  # no other version was published
         self.needs = functools.cache(self._list_needs)
+        self.list_declared = functools.cache(self._select_declared)
         self._table = table
         self._masks: dict[str, Releases] = table["masks"]  # of the ranges that the matrix itself names
         self._positions: dict[str, int] = dict(zip(table["keys"], range(len(self.versions)), strict=True))
@@ -90,6 +91,15 @@ class Catalog:
     def list_requirements(self, extras: Collection[str]) -> list[DeclaredRequirement]:
         """Those of these extras, where "" is the package itself."""
         return [row for extra in sorted(extras) for row in self._by_extra.get(extra, ())]
+
+    def _select_declared(
+        self, release: Releases, extra: str, platform: Platform
+    ) -> list[DeclaredRequirement]:
+        """The requirements of one release, or of one of its extras."""
+        bit = 1 << platform.position
+        return [
+            row for row in self._by_extra.get(extra, ()) if row.declared_by & release and row.platforms & bit
+        ]
 
     def with_requirements(self, rows: Sequence[DeclaredRequirement]) -> "Catalog":
         return Catalog(self.name, {**self._table, "requirements": rows})

@@ -5,15 +5,18 @@ from __future__ import annotations
 import functools
 import os
 import pickle
-import zlib
 from collections.abc import Iterable
 from typing import Any
+
+from isal import isal_zlib
 
 _SECTIONS, _CONTENTS = "sections.bin", "contents.pickle"
 _PROTOCOL = 5  # every supported Python reads it
 
 
 def write_sections(folder: str, sections: Iterable[tuple[str, Any]]) -> None:
+    import zlib  # It makes the smaller file, and isal reads that file twice as fast.
+
     contents = {}
     with open(os.path.join(folder, _SECTIONS), "wb") as file:
         for name, section in sections:
@@ -32,4 +35,4 @@ def read_section(folder: str, name: str) -> Any:
     offset, size = _read_contents(folder)[name]
     with open(os.path.join(folder, _SECTIONS), "rb") as file:
         file.seek(offset)
-        return pickle.loads(zlib.decompress(file.read(size)))
+        return pickle.loads(isal_zlib.decompress(file.read(size)))

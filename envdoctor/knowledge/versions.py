@@ -55,6 +55,7 @@ def specifier_set(specifier: str) -> SpecifierSet:
     return SpecifierSet(specifier, prereleases=True)
 
 
+@functools.cache
 def satisfies(version: str, specifier: str) -> bool | None:
     """As an installer judges it. None for text that is no version."""
     clauses = [re.fullmatch(rf"([<>]=?|[=!]=)({_PLAIN})", clause) for clause in specifier.split(",")]
@@ -64,6 +65,7 @@ def satisfies(version: str, specifier: str) -> bool | None:
     return None if parsed is None else parsed in specifier_set(specifier)
 
 
+@functools.cache
 def is_development(version: str) -> bool:
     return re.search(r"[0-9][._-]?(a|b|c|rc|dev|alpha|beta|pre)", public(version)) is not None
 

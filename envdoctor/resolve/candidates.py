@@ -138,9 +138,8 @@ class CandidateSet:
         """What one release, or an extra of it such as "ray[default]", asks of the packages that may be chosen."""
         owner, _, extra = node.removesuffix("]").partition("[")
         needs = [Need(owner, "==", choice, choice)] if extra else []
-        release, platform_bit = releases_of(choice), 1 << self.platform.position
-        for row in self.catalogs[owner].list_requirements([extra]):
-            if row.declared_by & release and row.platforms & platform_bit and row.name in self.domains:
+        for row in self.catalogs[owner].list_declared(releases_of(choice), extra, self.platform):
+            if row.name in self.domains:
                 is_free = row.name in self._unbound or row.admitted is None
                 admitted = self.catalogs[row.name].everything if is_free else row.admitted or NO_RELEASES
                 nodes = {row.name, *(f"{row.name}[{each}]" for each in row.extras)} - {node}

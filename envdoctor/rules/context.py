@@ -97,6 +97,7 @@ class Context(NamedTuple):
         return False if space in self.known_unset or key in self.known_unset else None
 
 
+@functools.lru_cache(maxsize=2**14, typed=True)
 def compare(test: FactTest, value: Value) -> Truth:
     key, comparison, operand, _ = test
     if comparison == "is":

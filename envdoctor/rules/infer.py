@@ -18,6 +18,7 @@ from envdoctor.rules.builds import (
     read_wheel_torch,
 )
 
+_EXACT = re.compile(r"==([\w.+]+)")
 _MIN_DEPENDENCIES_OF_A_COMPLETE_LISTING = 8
 
 
@@ -127,7 +128,7 @@ def _is_complete(packages: Mapping[str, Package], omitted: frozenset[str]) -> bo
 
 
 def read_exact_version(need: Dependency) -> str | None:
-    match = re.fullmatch(r"==([\w.+]+)", need.specifier)
+    match = _EXACT.fullmatch(need.specifier)
     return match[1] if match else None
 
 

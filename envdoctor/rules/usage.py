@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -24,6 +25,7 @@ from envdoctor.wording import format_list
 State = Literal["used", "possible", "unused"]
 
 
+@functools.cache
 def _get_root(name: str) -> str:
     return name.partition(" ")[0].partition(".")[0]
 
@@ -35,12 +37,15 @@ def _compile_part(part: str) -> re.Pattern[str]:
     return re.compile("(?m)^" + r"\.(?:\w+\.)*".join(words) + r"(?![\w-])")
 
 
-def _holds(names: str, parts: Iterable[str]) -> bool:
+@functools.lru_cache(maxsize=2**14)  # many rules have the same parts, and many jobs the same names
+def _holds_part(names: str, part: str) -> bool:
     """The tests of substrings spare most parts the cost of a regular expression."""
-    likely = (
-        part for part in parts if part.rpartition(".")[2].strip("*") in names and _get_root(part) in names
-    )
-    return any(_compile_part(part).search(names) for part in likely)
+    is_likely = _get_root(part) in names and part.rpartition(".")[2].strip("*") in names
+    return is_likely and _compile_part(part).search(names) is not None
+
+
+def _holds(names: str, parts: Iterable[str]) -> bool:
+    return any(map(functools.partial(_holds_part, names), parts))
 
 
 @functools.cache
@@ -50,7 +55,7 @@ def _list_users(section: Callable[[str], Any], part: str, *relations: str) -> fr
     rows = [row for relation in relations for row in tables[relation].items()]
     for each in found:
         for used, users in rows:
-            if used[:3] == each[:3] and _holds(used, [each]):
+            if used[:3] == each[:3] and _holds_part(used, each):
                 found += {name for user in users for name in tables.get(user, [user])}.difference(found)
     return frozenset(found)
 
@@ -170,7 +175,9 @@ class PartUsage:
             chosen = [name for name in every if _get_root(name.dotted) in roots and not name.is_class_import]
         # Only some packages' uses are read. For the others, an import must stand for any use.
         names = {name.dotted for name in chosen} | (self._imports - self._finder.indexed)
-        return "\n".join([*names, *(self._started or ()), *(() if surely else self._imports)])
+        return sys.intern(
+            "\n".join(sorted(names.union(self._started or (), () if surely else self._imports)))
+        )
 
     def _decide(self, part: str, at_import: bool) -> State:
         finder, root = self._finder, _get_root(part)

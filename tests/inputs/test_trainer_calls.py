@@ -426,3 +426,36 @@ def test_the_list_of_another_project_in_a_subfolder(check, remark, own, expected
     write({"scorer/README.md": "# Scorer", f"scorer/{own}": "Text"})
     write({"scorer/requirements.txt": "torch\ndatasets==2.5.2\npyarrow==21.0.0"})
     assert check(".")["datasets-pyarrow-extension-type"] == expected
+
+
+@pytest.mark.parametrize(
+    ("statement", "call"),
+    [
+        ("import app.compat as compat", "compat.SFTConfig"),
+        ("from app import compat", "compat.SFTConfig"),
+        ("import app.compat", "app.compat.SFTConfig"),
+    ],
+)
+def test_a_class_that_is_reached_through_one_of_the_users_modules(judge, statement, call):
+    files = {
+        "main.py": "from app.job import run\nrun()\n",
+        "app/compat.py": IMPORT,
+        "app/job.py": f"{statement}\ndef run():\n    {call}(warmup_ratio=1)\n",
+    }
+    assert judge(files, "python main.py")[KEYWORD] == "error"
+
+
+@pytest.mark.parametrize(
+    ("line", "is_patch"),
+    [
+        ("torch.Tensor = None", True),
+        ("if x: torch.Tensor = None", True),
+        ("mask: torch.Tensor = None", False),
+        ("mask: int | torch.Tensor = None", False),
+    ],
+)
+def test_an_annotation_with_a_default_is_no_patch(line, is_patch):
+    module = f"import torch\ndef run():\n    {line}\n"
+    write({"requirements.txt": "torch==2.13.0", "train.py": "import helper", "helper.py": module})
+    [stack] = read_stacks(["requirements.txt", "train.py"])
+    assert bool(stack.code.patches) == is_patch

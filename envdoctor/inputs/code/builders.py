@@ -11,6 +11,7 @@ from envdoctor.analysis.api.syntax import last_name
 from envdoctor.model.code import Argument
 
 _UNPACKED = re.compile(r"\*\*(?:self\.)?(\w+)(\(?)")
+_CALL = re.compile(r"(?:self\.)?(\w+)\(")
 
 
 @functools.lru_cache(maxsize=64)
@@ -18,7 +19,8 @@ def find_builders(text: str) -> frozenset[str]:
     """The file's functions whose result is unpacked, directly or through a variable."""
     names: set[str] = set()
     for name, is_called in set(_UNPACKED.findall(text)):
-        names.update([name] if is_called else re.findall(rf"{name} = (?:self\.)?(\w+)\(", text))
+        calls = map(_CALL.match, text.split(f"{name} = ")[1:])
+        names.update([name] if is_called else (call[1] for call in calls if call))
     return frozenset(name for name in names if text.count(f"def {name}(") == 1)
 
 

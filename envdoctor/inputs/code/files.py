@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from envdoctor.analysis.api.outline import parse
@@ -85,9 +85,8 @@ class PythonFile:
     @functools.cached_property
     def runs_elsewhere(self) -> bool:
         """Whether it sends its functions to Modal, in an image that has its own packages."""
-        return (
-            "modal" in self.text
-            and re.search(r"\bImage\.(debian_slim|from_|micromamba)", self.text) is not None
+        return any(line.module.partition(".")[0] == "modal" for line in self.imports) and any(
+            f"Image.{maker}" in self.text for maker in ("debian_slim", "from_", "micromamba")
         )
 
     @functools.cached_property
@@ -115,6 +114,8 @@ class Repository:
         self._find_root = functools.cache(self._search_root)
         self._locate_folder = functools.cache(self._search_package)
         self._find_file = functools.cache(self._search_file)
+        self._list_files = functools.cache(self._search_files)
+        self._list_roots = functools.cache(self._search_roots)
         self._files: dict[str, PythonFile] = {}
         self.listed = [self.open(path) for path in paths]
         self._packages: dict[str, str] = {}
@@ -145,17 +146,23 @@ class Repository:
         files = self._list_folder(package.root) | self._list_folder(_get_parent(package.root))
         return not files.isdisjoint(("setup.py", "pyproject.toml"))
 
+    def _search_roots(self, folder: str) -> list[tuple[str, frozenset[str]]]:
+        """The folders from which a file in this one may import, each with its entries."""
+        above = (*list_enclosing_folders(folder), self._locate_folder(folder)[0])
+        return [
+            (root, self._list_folder(root)) for each in above for root in (each, os.path.join(each, "src"))
+        ]
+
     def _search_root(self, folder: str, name: str) -> str | None:
-        for above in (*list_enclosing_folders(folder), self._locate_folder(folder)[0]):
-            for root in (above, os.path.join(above, "src")):
-                entries = self._list_folder(root)
-                # An installed framework comes before a folder of its name that has no __init__.py.
-                if name in list_indexed_packages() or name in list_rewritten_packages():
-                    found = "__init__.py" not in entries and self._find_file(root, name) is not None
-                else:
-                    found = f"{name}.py" in entries or (name in entries and self._holds_python(root, name))
-                if found:
-                    return root
+        is_framework = name in list_indexed_packages() or name in list_rewritten_packages()
+        for root, entries in self._list_roots(folder):
+            # An installed framework comes before a folder of its name that has no __init__.py.
+            if is_framework:
+                found = "__init__.py" not in entries and self._find_file(root, name) is not None
+            else:
+                found = f"{name}.py" in entries or (name in entries and self._holds_python(root, name))
+            if found:
+                return root
         return self._packages.get(name)
 
     def _holds_python(self, root: str, name: str) -> bool:
@@ -191,13 +198,15 @@ class Repository:
             return None
         return self.find_file(root, f"{program}.__main__") or self.find_file(root, program)
 
-    def list_loaded(self, importer: PythonFile, line: ImportLine) -> Iterator[PythonFile]:
+    def list_loaded(self, importer: PythonFile, line: ImportLine) -> Sequence[PythonFile]:
         """The user's files that the import runs."""
-        if (root := self.find_root(importer, line.module, line.is_relative)) is not None:
-            parts = [part for part in (*line.module.split("."), line.name) if part]
-            for length in range(1, len(parts) + 1):
-                if file := self._find_file(root, ".".join(parts[:length])):
-                    yield file
+        root = self.find_root(importer, line.module, line.is_relative)
+        return () if root is None else self._list_files(root, f"{line.module}.{line.name}".strip("."))
+
+    def _search_files(self, root: str, module: str) -> Sequence[PythonFile]:
+        """The module's file, after those of the packages above it."""
+        above, file = module.rpartition(".")[0], self.find_file(root, module)
+        return (*(self._list_files(root, above) if above else ()), *([file] if file else ()))
 
 
 def _get_parent(folder: str) -> str:

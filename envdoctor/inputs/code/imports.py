@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Iterable
@@ -13,6 +14,7 @@ from envdoctor.model.facts import Fact, Facts
 from envdoctor.model.keys import IMPORTS
 
 _READMES = ("README.md", "readme.md", "Readme.md", "README.rst")
+_ADVICE = re.compile("install|安装|max_jobs")
 _ABOUT_INSTALLING = re.compile(r"install|set ?up|environment|require|dependenc|prerequisite|安装|环境|依赖")
 
 
@@ -34,10 +36,15 @@ def read_build_settings(facts: Facts) -> str:
 def read_install_advice(paths: Iterable[str]) -> str:
     """What the READMEs above these files say about installing, in lower case. People follow prose too."""
     folders = {folder for path in paths for folder in list_enclosing_folders(os.path.dirname(path))}
-    parts = []
-    for path in sorted(os.path.join(folder, name) for folder in folders for name in _READMES):
-        text = reread_text(path).lower()
-        parts += [line for line in text.split("\n") if re.search("install|安装|max_jobs", line)]
-        sections = "".join(text.split("```")[::2]).split("\n#")
-        parts += [each for each in sections if _ABOUT_INSTALLING.search(each.partition("\n")[0])]
-    return "\n".join(parts)
+    readmes = sorted(os.path.join(folder, name) for folder in folders for name in _READMES)
+    return "\n".join(part for path in readmes for part in _select_advice(reread_text(path)))
+
+
+@functools.lru_cache(maxsize=32)  # every stack reads the same few pages
+def _select_advice(readme: str) -> list[str]:
+    text = readme.lower()
+    sections = "".join(text.split("```")[::2]).split("\n#")
+    return [
+        *filter(_ADVICE.search, text.split("\n")),
+        *(each for each in sections if _ABOUT_INSTALLING.search(each.partition("\n")[0])),
+    ]

@@ -11,6 +11,8 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from ahocorasick_rs import AhoCorasick
+
 from envdoctor.analysis.api.compatibility import ApiChecker, Question
 from envdoctor.analysis.api.outline import Function, drop_functions, parse
 from envdoctor.errors import InputError
@@ -24,12 +26,14 @@ from envdoctor.model.code import CodePatch, CodeUse, Symbol
 from envdoctor.model.facts import Location
 
 _DERIVED = re.compile(r"\n *class (\w+)\(([^)]*)|\n(\w+) = ([\w.]+)(?=\n)")
+_IMPORTERS = AhoCorasick(["import_module(", "__import__(", "exec(", "instantiate("])
 _HIDES_IMPORTS = re.compile(
     r"""(?:import_module|__import__)\((?!["'][\w.]+["']\))|(?<![\w.])exec\(|\binstantiate\("""
 )
 _TESTS_VERSION = re.compile(
     rf"""(?:version\(|name = )["']({"|".join(list_indexed_packages().values())})["']"""
 )
+_BLOCK = re.compile(r"\s*(if|elif|else|try|except|finally|for|while|with)\b")
 _INSIDE_NAME = re.compile(r"[\w.]")
 _NAMED_IMPORT = re.compile(r"""(?:import_module|__import__)\(["'](\w+)""")
 _MODULE_PATCH = re.compile(r"""sys\.modules(?:\[|\.setdefault\()["']([\w.]+)["'](?:\] *=[^=]|,)""")
@@ -51,6 +55,7 @@ class Scanner:
         self.checker = checker
         self._is_entry = is_entry
         self._exported: dict[PythonFile, set[str]] = {}
+        self._modules: dict[tuple[PythonFile, str], list[PythonFile]] = {}  # by importer and bound name
         self._readers: dict[PythonFile, FileReader] = {}
         self._tests: dict[PythonFile, Callable[[ast.expr, Function | None], Truths]] = {}
         self._reading: set[PythonFile] = set()
@@ -59,10 +64,10 @@ class Scanner:
 
     def _scan(self, file: PythonFile) -> FileScan:
         reader, text = self._read(file), file.text
-        hides = ("import_module(", "__import__(", "exec(", "instantiate(")
         dynamic = set(reader.dynamic)
-        if any(word in text for word in hides):
-            dynamic.update(_NAMED_IMPORT.findall(text), "*" * bool(_HIDES_IMPORTS.search(text)))
+        for _, start, _ in _IMPORTERS.find_matches_as_indexes(text):
+            dynamic.update("*" * bool(_HIDES_IMPORTS.match(text, start)))
+            dynamic.update(named.groups() if (named := _NAMED_IMPORT.match(text, start)) else ())
         patches = [
             CodePatch(Symbol(found[1]), Location(file.path, text.count("\n", 0, found.start()) + 1, found[1]))
             for found in _MODULE_PATCH.finditer(text)
@@ -83,7 +88,7 @@ class Scanner:
     def _parse(self, file: PythonFile, reader: FileReader) -> list[ast.stmt]:
         text, tree = file.text, None
         if not self._is_entry(file):
-            words = self._find_names(file) | set(self._skim_names_only(file, reader))
+            words = {*self._list_words(file), *self._skim_names_only(file, reader)}
             words.update(["version"] if "version(" in text and _TESTS_VERSION.search(text) else ())
             if not words:
                 return []
@@ -107,24 +112,36 @@ class Scanner:
                 names.update(
                     [line.alias] if line.module.partition(".")[0] not in list_names_only_packages() else ()
                 )
-            elif line.name[:1].isupper() or line.name in ("*", "") or line.name.startswith("config"):
-                for home in list(self.repository.list_loaded(file, line))[-1:]:
-                    names.update(self._find_imported_names(home, line))
+            else:
+                for home in self.repository.list_loaded(file, line)[-1:]:
+                    names.update(self._find_imported_names(file, home, line))
         for cls, bases, alias, original in _DERIVED.findall(file.text) if names else ():
             if not names.isdisjoint(re.findall(r"\w+", bases or original)):
                 names.add(cls or alias)
         return names
 
-    def _find_imported_names(self, home: PythonFile, line: ImportLine) -> Sequence[str]:
-        offered = self._find_names(home)
+    def _find_imported_names(self, file: PythonFile, home: PythonFile, line: ImportLine) -> Sequence[str]:
         if line.name == "*":
-            return list(offered)
-        is_module = not line.name or home.module.endswith(f".{line.name}") or home.module == line.name
-        return [line.alias] if line.name in offered or (is_module and offered) else []
+            return list(self._find_names(home))
+        if (line.name[:1].isupper() or line.name.startswith("config")) and line.name in self._find_names(
+            home
+        ):
+            return [line.alias]
+        if line.name in ("", home.module.rpartition(".")[2]) and self._find_names(home):
+            self._modules.setdefault((file, line.alias), []).append(home)
+            return [line.alias]
+        return []
+
+    def _list_words(self, file: PythonFile) -> Iterator[str]:
+        """One of the user's modules matters only where a member of it that leads to a package is named."""
+        for name in self._find_names(file):
+            homes = self._modules.get((file, name), ())
+            members = (f".{each}" for home in homes for each in self._find_names(home))
+            yield from (word for word in members if word in file.text) if homes else [name]
 
     def _skim_names_only(self, file: PythonFile, reader: FileReader) -> Iterator[str]:
         """Records the uses of torch that hold in every release, and gives the words of the others."""
-        text = file.text
+        text, searched = file.text, set()
         for line in file.imports:
             if line.module.partition(".")[0] not in list_names_only_packages() or not self._is_installed(
                 file, line
@@ -133,9 +150,12 @@ class Scanner:
             imported = Symbol(line.module, (line.name,) if line.name else ())
             bound = Symbol(line.alias) if line.alias == imported.root else imported
             places = {(imported, ""): line.offset}
-            for found in _compile_chain(line.alias).finditer(text) if not line.name[:1].isupper() else ():
+            is_module = not line.name[:1].isupper() and (line.alias, bound) not in searched
+            searched.add((line.alias, bound))
+            for found in _compile_chain(line.alias).finditer(text) if is_module else ():
                 if not _INSIDE_NAME.match(text, found.start() - 1):
-                    places.setdefault((bound.child(*found[1].split(".")[1:]), found[2]), found.start())
+                    assigned = "" if found[2] and _is_annotation(text, found.start()) else found[2]
+                    places.setdefault((bound.child(*found[1].split(".")[1:]), assigned), found.start())
             for (symbol, assigned), offset in places.items():
                 if assigned or line.name == "*" or self._can_fail(symbol):
                     yield symbol.last
@@ -175,6 +195,12 @@ class Scanner:
 @functools.cache
 def _compile_chain(name: str) -> re.Pattern[str]:
     return re.compile(rf"{re.escape(name)}((?:\.\w+)+)( = |)")
+
+
+def _is_annotation(text: str, offset: int) -> bool:
+    """As in `mask: torch.Tensor = None`, which does not assign to `torch.Tensor`."""
+    before = text[text.rfind("\n", 0, offset) + 1 : offset]
+    return before.endswith((": ", "| ")) and not _BLOCK.match(before)
 
 
 def _list_assigned_calls(text: str) -> Iterator[tuple[str, str]]:

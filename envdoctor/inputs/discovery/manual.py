@@ -115,8 +115,8 @@ class Manual:
     def installs_by_name(self) -> bool:
         """Whether it installs the published form of the repository's own project."""
         name = self._project.replace("-", "[-_.]")
-        pattern = rf"(?i)(pip3? install|uv add).*[ /\"']{name}(?![\w/-])"
-        return bool(name) and re.search(pattern, self.text) is not None
+        pattern = rf"(pip3? install|uv add).*[ /\"']{name.lower()}(?![\w/-])"
+        return bool(name) and re.search(pattern, self.text.lower()) is not None
 
     @functools.cached_property
     def training_scripts(self) -> list[str]:

@@ -11,7 +11,7 @@ _URL = r"https?://[^\s/]+/(?:(?:github/)?[^\s/]+/[^\s/]+/(?:blob|tree)/[^\s/]+|[
 _HTML_TAG = r"</?(?:a|b|code|div|li|p|td|strong)>"
 _PLACEHOLDER = r"<[\w|-]+>|\$?\{[\w,.-]+\}|\$\w+"
 _CHOICE = r"(?<![\w./-])([\w./-]*)[<{]([\w.-]+(?:[|,][\w.-]+)+)[>}]([\w./-]*)"
-_FILE = r"\w*\*sh|.*\.(sh|bash|slurm|sbatch|py|ya?ml|ipynb|txt|toml)|Dockerfile.*"
+_FILE = re.compile(r"\w*\*sh|.*\.(sh|bash|slurm|sbatch|py|ya?ml|ipynb|txt|toml)|Dockerfile.*")
 _FOLDER = r"""(?:\]\(|`|href=["']|\bcd +)([\w./-]+)(?=[)`"'#;]|\s*(?:$|&&|#))"""
 
 
@@ -30,10 +30,10 @@ class Mentions:
 
     def find_files(self, text: str, folder: str) -> set[str]:
         """`folder` holds the text. A name may have a placeholder, or may be a module after `-m`."""
-        text = re.sub(_CHOICE, _spell_out, text)
+        text = re.sub(_CHOICE, _spell_out, text) if re.search(r"[<{][\w.-]+[|,]", text) else text
         text = re.sub(_PLACEHOLDER, "*", re.sub(_HTML_TAG, " ", re.sub(_URL, " ", text)))
         words = {word.rstrip(".") for word in re.findall(r"[\w./*-]+", text, re.ASCII)}
-        names = {word for word in words if re.fullmatch(_FILE, os.path.basename(word))}
+        names = {word for word in words if _FILE.fullmatch(word.rpartition("/")[2])}
         names.update(
             name.replace(".", "/") + ".py" for name in re.findall(r"\s(?:-m|--module) +([\w.]+)", text)
         )

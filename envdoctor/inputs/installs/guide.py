@@ -200,7 +200,7 @@ class _GuideFiles(ScriptFiles):
         texts = [
             reread_text(os.path.join(root, name)) for name in (".git/config", "pyproject.toml", "setup.py")
         ]
-        names = re.findall(r"""(?m)(?:url *= *\S*/|\bname *= *["'])([\w.-]+)""", "\n".join(texts))
+        names = re.findall(r"""(?:url *= *\S*/|name(?<!\wname) *= *["'])([\w.-]+)""", "\n".join(texts))
         title = re.search(r"(?m)^# (.*)|<h1.*?>\s*(.*)", reread_text(os.path.join(root, "README.md")) or text)
         heading = (title[1] or title[2] or "") if title else ""
         names += [*re.split(r"[\s:]", heading)[:3], heading.partition(":")[0]]

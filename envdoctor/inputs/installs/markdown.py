@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -27,7 +28,7 @@ _LAUNCH = re.compile(
 )
 _BARE_COMMAND = re.compile(r"(pip3? install -|conda create -|python3? (-m |\S+\.py\b))[^`]*$")  # in no block
 _CREATE = re.compile(r"(conda|mamba|micromamba) create ")
-_PROMPT = r"^\s*(?:>\s*)*(?:\([\w.-]+\) *)?(?:[$!%] *)?"
+_PROMPT = re.compile(r"\s*(?:>\s*)*(?:\([\w.-]+\) *)?(?:[$!%] *)?")
 _FENCE = re.compile(r"[\s>*-]*(```|~~~)[^`]*$")
 _INSTALL_TITLE = r"install|set(ting)?[ -]?up|environment|requirement|dependenc|prerequisite|安装|环境|依赖"
 _START_TITLE = r"quick ?start|get(ting)? started|prepar|^\W*(step|option)\b|快速"
@@ -80,6 +81,7 @@ class Snippet(NamedTuple):
     starts_at_top: bool = False  # the text before it says to go to the repository's top folder
 
 
+@functools.lru_cache(maxsize=4096)
 def is_side_task(name: str) -> bool:
     """Whether a path or the name of an environment is about something else than training, such as evaluation."""
     return _find_task(name.split("/")) == "side"
@@ -171,7 +173,7 @@ def _find_torch_step(text: str, commands: list[Snippet]) -> Iterator[Snippet]:
 def _scan(text: str, is_rst: bool, command: re.Pattern[str]) -> Iterator[Snippet]:
     outline, in_fence, lead, remark, remark_line = _Outline(), False, ("", 0), "", 0
     for number, line, title_level in _split_lines(text, is_rst):
-        code = re.sub(_PROMPT, "", line)
+        code = _PROMPT.sub("", line, count=1)
         is_code = in_fence or line.startswith(("    ", "\t") + ("  ",) * is_rst) or _BARE_COMMAND.match(line)
         if _FENCE.match(line):
             in_fence, remark = not in_fence, ""
@@ -194,20 +196,22 @@ def _scan(text: str, is_rst: bool, command: re.Pattern[str]) -> Iterator[Snippet
                     yield from (each._replace(is_inline=True) for each in placed)
 
 
-def _split_lines(text: str, is_rst: bool) -> Iterator[tuple[int, str, int]]:
+@functools.lru_cache(maxsize=8)  # a page is searched for installs, for launches and for side tasks
+def _split_lines(text: str, is_rst: bool) -> list[tuple[int, str, int]]:
     """Each line with its continuations, its number, and its level if it looks like a heading."""
     text = re.sub(
         r"(?s)<!--.*?(-->|\Z)", lambda comment: "\n" * comment[0].count("\n"), text.replace("\xa0", " ")
     )
     text = re.sub(r"(?m) \\[ \t]+(#.*)?$", r" \\", text)  # A reader removes a remark after a backslash.
-    lines, number = re.split(r"(?<!\\)\n", text), 1
+    lines, number, found = re.split(r"\n(?<!\\\n)", text), 1, []
     for line, following in zip(lines, [*lines[1:], ""], strict=True):
         level = 0 if is_rst or not line.startswith("#") else len(line) - len(line.lstrip("#"))
         if line[:1].strip() and following[:3] in ("===", "---", "~~~", "^^^")[: 4 if is_rst else 2]:
             level = "=-~^".index(following[0]) + 1
         if not (is_rst and line.startswith("~~~")):
-            yield number, line[:8000], level
+            found.append((number, line[:8000], level))
         number += line.count("\n") + 1
+    return found
 
 
 class _Outline:
