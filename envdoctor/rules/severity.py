@@ -191,9 +191,6 @@ def _needs_unseen_setting(rule: Rule, context: Context) -> bool:
 
 def _is_surely_missing(name: str, rule: Rule, context: Context) -> bool:
     """No base image has the package, and it is not merely an extra that some example scripts need."""
-    files = context.facts.code.files.values() if context.facts.code else ()
-    if any(file.reach == "entry" and "modal" in file.imports for file in files):
-        return False  # The job may run in an image of Modal's, with its own packages.
     starts_empty = Key.PYTHON_ENV in context.values or (context.facts.is_documented and name != "setuptools")
     if starts_empty and is_left_out(name, context.facts):
         return True

@@ -459,3 +459,34 @@ def test_an_annotation_with_a_default_is_no_patch(line, is_patch):
     write({"requirements.txt": "torch==2.13.0", "train.py": "import helper", "helper.py": module})
     [stack] = read_stacks(["requirements.txt", "train.py"])
     assert bool(stack.code.patches) == is_patch
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"), [("modal run cloud.py::train", None), ("python local.py", "error")]
+)
+def test_a_module_that_only_modal_runs_needs_nothing_from_the_local_install(judge, command, expected):
+    job = "from trl import GRPOConfig, GRPOTrainer\ndef run():\n    args = GRPOConfig(use_vllm=True)\n"
+    cloud = "import modal\nimage = modal.Image.debian_slim().pip_install('trl', 'vllm')\n"
+    files = {
+        "app/job.py": job + "    GRPOTrainer(args=args).train()\n",
+        "cloud.py": cloud + "def train():\n    from app.job import run\n    run()\n",
+        "local.py": "from app.job import run\nrun()\n",
+    }
+    install = (
+        INSTALL.replace("trl==", "modal trl==") + "The trainer is in `app/job.py`, and `cloud.py` sends it.\n"
+    )
+    assert judge(files, command, install).get("launch-needs-vllm") == expected
+
+
+def test_a_local_script_beside_the_readmes_modal_job_gives_no_error(judge):
+    job = "from trl import GRPOConfig, GRPOTrainer\ndef build():\n"
+    job += "    return GRPOTrainer(args=GRPOConfig(use_vllm=True))\n"
+    cloud = "import modal\nimage = modal.Image.debian_slim().pip_install('trl', 'vllm')\n"
+    files = {
+        "app/job.py": job,
+        "cloud.py": cloud
+        + "def train():\n    from app.job import build\n    trainer = build()\n    trainer.train()\n",
+        "train_local.py": "from app.job import build\ntrainer = build()\ntrainer.train()\n",
+    }
+    found = judge(files, "modal run cloud.py::train", INSTALL.replace("trl==", "modal trl=="))
+    assert "error" not in found.values()

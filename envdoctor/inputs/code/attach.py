@@ -158,6 +158,23 @@ class CodeAssigner:
     def _list_paths(self, entries: Iterable[PythonFile]) -> set[str]:
         return {file.path for entry in entries for file in self._collector.list_reached(entry)}
 
+    @functools.cached_property
+    def _remote(self) -> set[str]:
+        """The files that run only in an image of Modal's, which has packages of its own."""
+        files = dict.fromkeys((*self._named, *self._launched, *self._repository.listed))
+        if not (remote := self._list_paths(file for file in files if file.runs_elsewhere)):
+            return remote
+        started = {*self._named, *self._launched}
+        scripts = (file for file in files if file.path not in remote and self._collector.is_entry(file))
+        return remote - self._list_paths(file for file in (*started, *scripts) if not file.runs_elsewhere)
+
+    def _drop_remote_jobs(self, facts: Facts) -> Facts:
+        remote = set(map(os.path.normpath, self._remote))
+        paths = sorted(remote.intersection(os.path.normpath(job.origin.path) for job in facts.jobs))
+        gaps = (Unchecked(f"the job in {path}", "it runs in an image of Modal's") for path in paths)
+        jobs = tuple(job for job in facts.jobs if os.path.normpath(job.origin.path) not in remote)
+        return facts._replace(jobs=jobs, unchecked=(*facts.unchecked, *gaps))
+
     def _collect_code(self, pins: str, launches: tuple[CodeLaunch, ...]) -> Code:
         scripts, unreached = self._list_served(pins)
         started = [*self._named, *(self._repository.open(each.path) for each in launches if each.path)]
@@ -166,9 +183,8 @@ class CodeAssigner:
             # A file that nothing launches may be meant for one of the other stacks.
             others = self._list_paths(scripts).union(file.path for file in unreached)
             code = _unpair_files(code, others - self._list_paths(started), disputed)
-        if remote := [file for file in (*started, *scripts) if file.runs_elsewhere]:
-            local = self._list_paths(file for file in (*started, *scripts) if file not in remote)
-            code = _unpair_files(code, self._list_paths(remote) - local, list_indexed_packages())
+        if self._remote:
+            code = _unpair_files(code, self._remote, list_indexed_packages())
         return code._replace(
             is_partial=self._changed is not None and pins not in self._affected,
             requested=self._requested,
@@ -195,9 +211,10 @@ class CodeAssigner:
 
                 found = check_syntax(self._repository.open(path))
                 facts = facts._replace(observations=(*facts.observations, *found))
-        return complete_jobs(
+        facts = complete_jobs(
             facts._replace(code=code if code.files else None, unchecked=facts.unchecked + gaps)
         )
+        return self._drop_remote_jobs(facts) if self._remote else facts
 
     def _list_new_stacks(self, stacks: Sequence[Placed]) -> Iterator[Placed]:
         """The stacks that only their code brings in: those of changed files, or one without versions."""

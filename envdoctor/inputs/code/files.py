@@ -20,6 +20,7 @@ MAX_CODE_BYTES = 2 * 2**20
 _IMPORT = re.compile(r"[ \t]*(?:from +(\.*)([\w.]*) +)?import\b *(\([^)]*\)|(?:[^\n#;\\]|\\\n)*)")
 _ALIAS = re.compile(r"#.*|([\w.]+|\*)(?:[\s\\]+as[\s\\]+(\w+))?")
 _TRAINS = re.compile(r"\.train\((?!\)\.|True|mode)|Trainer\(|\.backward\(|(sft|rlhf|pretrain)_main\(")
+_MODAL_IMAGE = re.compile(r"Image\.(debian_slim|from_|micromamba)")
 _FITS_NETWORK = r"(?i)torch|lightning|keras|tensorflow|transformers|trainer"
 _RUNS = re.compile(
     r"\n(?:if __name__|for |with |(?:\w[\w, ]*= *)?(?!class |def )\w.*(?:\.train|\.fit|main)\()"
@@ -85,8 +86,8 @@ class PythonFile:
     @functools.cached_property
     def runs_elsewhere(self) -> bool:
         """Whether it sends its functions to Modal, in an image that has its own packages."""
-        return any(line.module.partition(".")[0] == "modal" for line in self.imports) and any(
-            f"Image.{maker}" in self.text for maker in ("debian_slim", "from_", "micromamba")
+        return bool(_MODAL_IMAGE.search(self.text)) and any(
+            line.module.partition(".")[0] == "modal" for line in self.imports
         )
 
     @functools.cached_property
@@ -101,6 +102,8 @@ class PythonFile:
         is_named_so = _TRAINING_NAME.fullmatch(os.path.basename(self.path))
         if is_named_so and (self.module.count(".") == 0 or "__main__" in self.text):
             return True
+        if self.runs_elsewhere and _TRAINS.search(self.text):
+            return True  # `modal run` starts its functions
         runs = "__main__" in self.text or "." not in self.module
         fits = ".fit(" in self.text and re.search(_FITS_NETWORK, self.text)  # scikit-learn has `fit` too
         return runs and bool((fits or _TRAINS.search(self.text)) and _RUNS.search(f"\n{self.text}"))
