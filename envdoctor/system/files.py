@@ -8,8 +8,8 @@ import os
 def read_optional(path: str, limit: int = 1 << 22) -> str:
     """The start of a file, or "" if it cannot be read."""
     try:
-        with open(path, encoding="utf-8-sig", errors="replace") as file:
-            return file.read(limit)
+        with open(path, encoding="utf-8", errors="replace") as file:
+            return file.read(limit).removeprefix("\ufeff")  # the utf-8-sig codec takes twice as long
     except OSError:
         return ""
 
