@@ -14,6 +14,7 @@ from envdoctor.inputs.kinds import is_constraints_file
 from envdoctor.inputs.python_version import add_stated_python, find_stated_python
 from envdoctor.inputs.requirements import as_constraints, combine_installs
 from envdoctor.inputs.settings import FindSettings, ReadSettings
+from envdoctor.knowledge.loader import load_matrix
 from envdoctor.model.facts import Facts, Install, Unchecked
 
 _ON_OWN_PYTHON = ("requirements", "project", "script", "makefile", "guide")
@@ -223,11 +224,17 @@ def _pair_with_scripts(
 
 
 def _list_other_uses(base: Stack, launched: list[Stack], document: Document, is_named: bool) -> list[Stack]:
-    """A serving script in a repository does not show that nobody trains on the same pins."""
-    others = [] if launched and (is_named or any(map(_is_training, launched))) else [base]
+    """A serving script in a repository does not show that nobody trains on the same pins, if they are fit for it."""
+    is_settled = launched and (is_named or any(map(_is_training, launched)) or not _can_train(base.facts))
+    others = [] if is_settled else [base]
     if base.facts.jobs and document.kind != "script" and not any(map(_is_training, launched + others)):
         others.append(Stack(base.path, base.facts._replace(jobs=())))
     return others
+
+
+def _can_train(stack: Facts) -> bool:
+    names = {*stack.packages, *(each.name for each in stack.requirements)}
+    return "" in names or not names.isdisjoint(load_matrix().policy["training_packages"])
 
 
 def _add_framework(stack: Facts, framework: tuple[Install, ...]) -> Facts:

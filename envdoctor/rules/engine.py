@@ -112,8 +112,11 @@ def fill_job_defaults(base: Context, matrix: Matrix) -> tuple[Job, ...]:
     if not base.facts.jobs:
         return ()
     from envdoctor.rules.launch.defaults import fill_defaults
+    from envdoctor.rules.launch.servers import add_server_variables
 
-    return tuple(fill_defaults(job, _in_range(base), matrix.section("launch")) for job in base.facts.jobs)
+    tables = matrix.section("launch")
+    jobs = [fill_defaults(job, _in_range(base), tables) for job in base.facts.jobs]
+    return tuple(add_server_variables(jobs, tables["checks"]["read_by_server"]))
 
 
 def _in_range(base: Context) -> Callable[[str, str], bool | None]:

@@ -85,7 +85,13 @@ def apply_program(program: Program, words: Sequence[Word], job: JobBuilder, file
     takes_model = program.takes_model and not any(word.text.partition("=")[0] == "--model" for word in words)
     options, rest, whole = parse_program_arguments(words, files.path, style.overrides, int(takes_model))
     for short, full in style.short_options.items():
-        options = {full if re.fullmatch(short, name) else name: setting for name, setting in options.items()}
+        for found in filter(None, [re.fullmatch(short, name) for name in options]):
+            setting = options.pop(found[0])
+            options[full] = (
+                setting._replace(label="-" + found[0][: found.start(1)], text=found[1])
+                if found.lastindex
+                else setting
+            )
     if takes_model and rest:
         options["model"] = rest.pop(0)
     recipe = options.pop("config", None)

@@ -29,6 +29,7 @@ _SET_IN_CODE = ("peft", "quantized", "attention", "resume", "multi_turn")
 _PLAIN_TRAINER = Program(
     "transformers", "TrainingArguments", pattern=r"transformers\.(?:\w+\.)*(?:Seq2Seq)?TrainingArguments"
 )
+_MODEL_OPTIONS = {"attn_implementation", "experts_implementation", "dtype", "torch_dtype"}
 _SETTING_OF_CALL = {"LoraConfig": Key.LAUNCH_PEFT, "BitsAndBytesConfig": Key.LAUNCH_QUANTIZED}
 
 
@@ -252,7 +253,7 @@ class _Module:
                 setting = self._read_setting("model", model)
                 if setting.text != SOME_TEXT:
                     job.model = job.model or setting
-            for option in given.keys() & {"attn_implementation", "dtype", "torch_dtype"} if loads else ():
+            for option in given.keys() & _MODEL_OPTIONS if loads else ():
                 job.flags.setdefault(
                     f"model_init_kwargs.{option}", self._read_setting(str(option), given[option])
                 )

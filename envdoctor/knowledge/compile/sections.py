@@ -66,6 +66,7 @@ def _compile_policy(source: Path) -> dict[str, Any]:
     """policy.toml, with the frameworks added to its lists."""
     policy, data = _toml(source / "policy.toml"), compile_frameworks(source)
     names = [framework["package"] for framework in data["frameworks"].values()]
+    trainers = [each["package"] for each in data["frameworks"].values() if not each.get("engine")]
     covered = [name for name in names if data["frameworks.packages"][name].get("harvest", True)]
     stack = [name for name in covered if name not in policy["stack"]] + policy["stack"]
     top = sorted(covered, key=stack.index)
@@ -76,6 +77,7 @@ def _compile_policy(source: Path) -> dict[str, Any]:
         "uninstallable": compile_uninstallable(_toml(source / "uninstallable.toml")),
         "stack": stack,
         "top": top,
+        "training_packages": trainers + policy["training_libraries"],
         "main_packages": top + policy["main_libraries"],
         "constraining": policy["constraining"] + [name for name in names if name not in covered],
     }

@@ -46,6 +46,20 @@ def check_servers(jobs: Sequence[Job]) -> Iterator[Observation]:
                 yield from _check_shared_gpus(servers[0], job, "warning") if _DEVICES in job.values else ()
 
 
+def add_server_variables(jobs: Sequence[Job], prefix: str) -> Iterator[Job]:
+    """A trainer generates in its server's process, so the engine's variables that count are the server's."""
+    servers = [job for job in jobs if _is_server(job)]
+    for job in jobs:
+        if servers and not _is_server(job) and get_value(job, Key.LAUNCH_VLLM_MODE) == "server":
+            path = locate_command(job).path
+            own = [server for server in servers if locate_command(server).path == path] or servers
+            given = {
+                key: fact for each in own for key, fact in each.values.items() if key.startswith(ENV(prefix))
+            }
+            job = job._replace(values={**job.values, **given})
+        yield job
+
+
 def _is_server(job: Job) -> bool:
     return get_value(job, Key.LAUNCH_ROLE) == get_value(job, Key.LAUNCH_VLLM_MODE) == "server"
 

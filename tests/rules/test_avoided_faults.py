@@ -1,0 +1,64 @@
+"""A job that follows a rule's advice loses that rule's finding."""
+
+import pytest
+
+from tests.inputs.test_installs import _in_empty_folder  # noqa: F401
+from tests.inputs.test_undocumented import check, write  # noqa: F401
+
+SERVE = "vllm serve Qwen/Qwen2.5-0.5B"
+COMPILE = "vllm-018-python310-compile"
+MOE = "Qwen/Qwen3-30B-A3B"
+
+
+@pytest.fixture
+def find(check):  # noqa: F811
+    def run(pins, files, *flags):
+        write({"requirements.txt": pins.replace(" ", "\n"), **files})
+        return {rule for rule, severity in check(".", *flags).items() if severity != "note"}
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("pins", "flags", "is_found"),
+    [
+        ("vllm==0.18.0", "", True),
+        ("vllm==0.18.0", "-O3", True),
+        ("vllm==0.18.0", "--enforce-eager", False),
+        ("vllm==0.18.0", "-O0", False),
+        ("vllm==0.18.0", "-O 0", False),
+        ("vllm==0.18.0 trl==1.0.0", "--enforce-eager", True),  # someone may train on these pins too
+    ],
+)
+def test_the_flags_of_a_folder_that_only_serves(find, pins, flags, is_found):
+    assert (COMPILE in find(pins, {"run.sh": f"{SERVE} {flags}"}, "--python-version=3.10")) == is_found
+
+
+@pytest.mark.parametrize("variable", ["", "VLLM_ALLOW_INSECURE_SERIALIZATION=1"])
+@pytest.mark.parametrize("server_script", ["run.sh", "serve.sh"])
+def test_a_variable_of_the_server_counts_for_its_trainer(find, variable, server_script):
+    trainer = "CUDA_VISIBLE_DEVICES=1 trl grpo --model_name_or_path m --use_vllm --vllm_mode server\n"
+    server = f"CUDA_VISIBLE_DEVICES=0 {variable} trl vllm-serve --model m &\n"
+    files = {"run.sh": trainer}
+    files[server_script] = server + files.get(server_script, "")
+    assert (
+        "trl-server-dtype-not-serializable" in find("trl==0.18.2 vllm==0.9.1 transformers==4.52.4", files)
+    ) == (not variable)
+
+
+@pytest.mark.parametrize("keyword", ["", ", experts_implementation='eager'"])
+def test_the_experts_implementation_in_the_code(find, keyword):
+    code = "from transformers import AutoModelForCausalLM, Trainer\n"
+    code += f"model = AutoModelForCausalLM.from_pretrained('{MOE}'{keyword})\nTrainer(model).train()\n"
+    found = find("torch==2.8.0 transformers==5.5.4 accelerate", {"train.py": code}, "--gpu=A100")
+    assert ("torch-28-grouped-mm" in found) == (not keyword)
+
+
+@pytest.mark.parametrize("leaves", ["", "  deepspeed_moe_layer_cls_names: Qwen3MoeSparseMoeBlock\n"])
+def test_the_leaf_modules_in_the_config_of_accelerate(find, leaves):
+    files = {
+        "zero3.yaml": f"distributed_type: DEEPSPEED\nnum_processes: 8\ndeepspeed_config:\n  zero_stage: 3\n{leaves}",
+        "run.sh": f"accelerate launch --config_file zero3.yaml -m trl.scripts.sft --model_name_or_path {MOE}",
+    }
+    found = find("trl==0.21.0 transformers==4.55.4 deepspeed==0.17.4", files)
+    assert found.isdisjoint({"moe-zero3-uneven-experts", "zero3-moe-without-leaf"}) == bool(leaves)
