@@ -85,6 +85,7 @@ class Key:
     LAUNCH_CASCADE_ATTENTION = _define("launch.cascade_attention")
     LAUNCH_CUSTOM_ALL_REDUCE = _define("launch.custom_all_reduce")
     LAUNCH_DATA_PARALLEL = _define("launch.data_parallel")
+    LAUNCH_ARRAY_CONVERSION = _define("launch.array_conversion")
     LAUNCH_DATASET_FORMAT = _define("launch.dataset_format")
     LAUNCH_DEEPSPEED = _define("launch.deepspeed")
     LAUNCH_DTYPE = _define("launch.dtype", "bf16 fp16 fp32 fp8")

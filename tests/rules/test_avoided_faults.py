@@ -62,3 +62,20 @@ def test_the_leaf_modules_in_the_config_of_accelerate(find, leaves):
     }
     found = find("trl==0.21.0 transformers==4.55.4 deepspeed==0.17.4", files)
     assert found.isdisjoint({"moe-zero3-uneven-experts", "zero3-moe-without-leaf"}) == bool(leaves)
+
+
+@pytest.mark.parametrize(("trl", "is_found"), [("0.19.1", False), ("0.23.0", True)])
+def test_online_dpo_imports_a_removed_class_only_in_later_releases(find, trl, is_found):
+    code = "from trl import OnlineDPOTrainer\nOnlineDPOTrainer().train()\n"
+    found = find(f"trl=={trl} vllm==0.12.0", {"train.py": code})
+    assert any("guided-decoding" in rule for rule in found) == is_found
+
+
+@pytest.mark.parametrize(("line", "is_found"), [("", False), ("model.weight.detach().numpy()", True)])
+def test_an_old_torch_beside_numpy_2_fails_only_in_a_conversion(check, line, is_found):  # noqa: F811
+    code = "from transformers import AutoModel, Trainer, TrainingArguments\n"
+    code += f"model = AutoModel.from_pretrained('gpt2')\nTrainer(model, TrainingArguments('out')).train()\n{line}\n"
+    write(
+        {"requirements.txt": "torch==2.1.2\nnumpy==2.0.2\ntransformers==4.44.2\naccelerate", "train.py": code}
+    )
+    assert (check(".").get("numpy2-old-torch") == "error") == is_found
