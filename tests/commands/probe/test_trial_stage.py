@@ -69,6 +69,12 @@ def test_only_a_difference_that_remains_without_unknown_settings_is_a_finding(pr
     assert "ld_alpha" in [gap.what for gap in outcome.unchecked]
 
 
+def test_a_trial_that_passes_lists_what_it_did_not_verify(probe, tmp_path):
+    (tmp_path / "train.sh").write_text(f"{SCRIPT} --ld_alpha 0.5")
+    gaps = [gap.what for gap in probe().unchecked]
+    assert {"the effect of ld_alpha", "your data, tokenizer and chat template"} <= {*gaps}
+
+
 def test_an_unknown_setting_can_be_the_trigger_of_a_hang(probe, tmp_path):
     (tmp_path / "train.sh").write_text(f"{SCRIPT} --ld_alpha 0.5")
     (found,) = probe("hang", "ld_alpha").observations

@@ -91,11 +91,13 @@ class _JobTrial:
         """A setting that the reference does not know may be meant to change the result."""
         refused = [FLAG(name) for name in attempt.data.get("unknown_arguments", "").split()]
         unknown = [key for key in plans.list_unknown(self.plan) if key not in refused + self.off]
+        names = ", ".join(key.partition(".")[2] for key in unknown)
+        if unknown and verdict.passed and not verdict.faults:
+            self.outcome.add_unchecked(f"the effect of {names}", "the reference does not know these settings")
         if not unknown or not verdict.faults:
             return verdict
         first = verdict.faults[0]
         sure = [each for each in verdict.faults if each.is_always_wrong and each.severity == "error"]
-        names = ", ".join(key.partition(".")[2] for key in unknown)
         if kept := sure or ([first] if first.log and self._find_known_fault(first) else []):
             if others := "; ".join(each.summary for each in verdict.faults if each not in kept):
                 self.outcome.add_unchecked(
@@ -210,9 +212,8 @@ class _JobTrial:
         return not switches, None
 
     async def _attempt(self, off: Collection[str], fault: Fault) -> Verdict:
-        return await TrialAttempt(
-            self.group, self.number, self.plan, [*self.off, *off], fault.comparison == SUBJECTS["resumed"]
-        ).run()
+        resumes = fault.comparison in (SUBJECTS["resumed"], SUBJECTS["anchor"])
+        return await TrialAttempt(self.group, self.number, self.plan, [*self.off, *off], resumes).run()
 
     def _find_known_fault(self, fault: Fault) -> Finding | None:
         """A curated rule that this job's log matches, or else one that predicts this effect."""

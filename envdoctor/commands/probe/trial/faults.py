@@ -26,6 +26,7 @@ SUBJECTS = {
     "saved": "the saved weights",
     "merged": "the merged adapter",
     "exported": "the exported weights",
+    "anchor": "the reference model after a resume",
     "resumed": "save and resume",
 }
 

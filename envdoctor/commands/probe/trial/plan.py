@@ -19,9 +19,11 @@ Table = dict[str, Any]
 
 DEFAULT_FRAMEWORK = "transformers"
 _MAX_RANKS, _MAX_ACCUMULATION, _MAX_BATCH = 8, 4, 2
+_ONLINE = ("grpo", "rloo")
 # Switches that change the trial's own data or model, and no setting of the job.
 MASKS, SHORT_WINDOW, MIXED_IMAGES, ARCHITECTURE = "masks", "short window", "mixed images", "architecture"
 CONVERSATIONS, IDLE_EXPERT = "conversations", "idle expert"
+ADAPTER_FOLDER = "adapter"
 RANKS, ZERO_STAGE, EVALUATION = "ranks", "zero stage", "evaluation"
 PACKAGE_OF_SETTING = {Key.LAUNCH_DEEPSPEED: "deepspeed", Key.LAUNCH_PEFT: "peft", Key.LAUNCH_USE_VLLM: "vllm"}
 
@@ -97,6 +99,8 @@ def make_plan(job: Job, facts: Facts, ranks: int, on_gpu: bool) -> TrialPlan:
         gaps.append(
             Unchecked("the program's own code", f"it is never run; the trial uses {framework} directly")
         )
+    own = "data, tokenizer and chat template" + ", and your own rewards" * (method in _ONLINE)
+    gaps.append(Unchecked(f"your {own}", "the trial has its own"))
     settings = dict(_keep_launch_settings(job, method, on_gpu, gaps))
     model = find_model(job, load_tables()["common"]["model"], gaps)
     variant, method = method, load_tables()["common"]["related"].get(method, method)
@@ -192,7 +196,7 @@ def _explain_omission(job: Job, key: str, value: Value, method: str, on_gpu: boo
     if key == Key.LAUNCH_QUANTIZED or value == "fp8":
         return "the trial cannot copy it"
     if key == Key.LAUNCH_USE_VLLM and (
-        method not in ("grpo", "rloo") or get_value(job, Key.LAUNCH_VLLM_MODE) != "colocate"
+        method not in _ONLINE or get_value(job, Key.LAUNCH_VLLM_MODE) != "colocate"
     ):
         return "only a colocated engine is tried; `probe --server` tests the path to a server"
     if not on_gpu and (key == Key.LAUNCH_FSDP or value == "fp16" or str(value).startswith("flash")):
@@ -233,7 +237,7 @@ def is_neutral(plan: TrialPlan, key: str) -> bool:
 
 def list_unknown(plan: TrialPlan) -> list[str]:
     """The settings that are passed on although the reference does not know what they do."""
-    known = [FLAG(name) for name in plan.entry.get("model_flags", ())]
+    known = [FLAG(name) for key in ("model_flags", "adapter_flags") for name in plan.entry.get(key) or ()]
     flags = [
         FLAG(name)
         for name in list_in(plan.settings, FLAG)
@@ -246,6 +250,11 @@ def list_unknown(plan: TrialPlan) -> list[str]:
     return [key for key in flags + others if key not in known]
 
 
+def _uses_plain_lora(job: Job, entry: Table) -> bool:
+    tuner = get_value(job, FLAG(entry["names"]["tuner"]))
+    return get_value(job, Key.LAUNCH_PEFT) is True and tuner in (None, "lora")
+
+
 def _keep_flags(
     job: Job, entry: Table, on_gpu: bool, engine: bool, gaps: list[Unchecked]
 ) -> dict[str, Value]:
@@ -256,6 +265,9 @@ def _keep_flags(
     for name, given in _list_leaves(job, FLAG).items():
         is_for_model, is_for_engine = name in entry.get("model_flags", ()), _is_listed(entry, name, "engine")
         if not is_for_model and _is_listed(entry, name, "replaced", "fsdp_replaced"):
+            continue
+        if name in (entry.get("adapter_flags") or ()) and given and _uses_plain_lora(job, entry):
+            kept[FLAG(name)] = ADAPTER_FOLDER
             continue
         is_known = is_for_model or is_for_engine or _is_listed(entry, name, "neutral", "modelled")
         value = _fit(table, name, given)

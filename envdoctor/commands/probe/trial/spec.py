@@ -28,6 +28,8 @@ def build_spec(plan: TrialPlan, off: Collection[str], resumes: bool) -> Table:
     name = os.path.basename(str(get_value(plan.job, Key.MODEL) or "").rstrip("/")) if is_own_model else ""
     for flag in () if is_own_model else entry.get("model_flags", ()):
         settings.pop(FLAG(flag), None)
+    for flag in () if Key.LAUNCH_PEFT in settings else entry.get("adapter_flags") or ():
+        settings.pop(FLAG(flag), None)
     flags, known_loss = list_in(settings, FLAG), common["known_loss"]
     epochs = get_value(plan.job, FLAG("num_train_epochs")) or (
         1 if FLAG("max_steps") in plan.job.values else 3
@@ -53,6 +55,7 @@ def build_spec(plan: TrialPlan, off: Collection[str], resumes: bool) -> Table:
         "trains_end": entry.get("trains_end", entry["masks_prompt"]),
         "trains_history": entry.get("trains_history")
         and not (flags.get("mask_history") or flags.get("loss_scale") == "last_round"),
+        "message_parts": _list_message_parts(plan, name),
         "trainer_settings": common["trainer_settings"],
         "shuffles": entry.get("shuffles", True)
         and not any(value is False for name, value in flags.items() if "shuffle" in name),
@@ -77,14 +80,42 @@ def build_spec(plan: TrialPlan, off: Collection[str], resumes: bool) -> Table:
         "removed_env": f"(?x){common['env']['removed']}",
         "env": common["env"]["set"] | {name: str(value) for name, value in list_in(settings, ENV).items()},
     }
+    cut = next((flags[name] for name in flags if name.startswith("truncation_")), entry.get("truncation"))
+    is_plain = entry["variant"] == "sft" and not (spec["packs"] or spec["images"] or spec["sharing"] > 1)
+    spec["truncates"] = is_plain and "truncation" in entry and cut in common["flags"]["cuts_end"]
     spec["teacher_folder"] = f"teacher/{spec['model_folder']}"
     spec["arguments"] = _list_arguments(spec, flags) | _choose_arguments(spec, plan, flags)
     _add_model_settings(spec, plan, settings, off)
     _add_sharding(spec, settings, flags)
     _add_balance(spec, plan, flags)
     _add_trained_parts(spec, flags)
-    spec["adapted"] = _select_adapted(spec, flags) if spec["lora"] else ""
+    spec["adapter"] = _describe_adapter(plan, flags)
+    spec["adapted"] = _select_adapted(spec, flags) if spec["lora"] and not spec["adapter"] else ""
     return spec
+
+
+def _list_message_parts(plan: TrialPlan, model_name: str) -> list[str]:
+    """What some conversations get besides their questions and answers."""
+    entry = plan.entry
+    has_system = entry.get("has_history", True)
+    reasons = entry.get("has_reasoning") and re.search(
+        load_tables()["common"]["model"]["reasons"], model_name
+    )
+    calls = any(get_value(plan.job, FLAG(name)) for name in entry.get("tool_flags", ()))
+    return [part for part, has in (("system", has_system), ("reasoning", reasons), ("call", calls)) if has]
+
+
+def _describe_adapter(plan: TrialPlan, flags: Mapping[str, Value]) -> Table:
+    """The adapter of an earlier job, and whether the policy or the reference model starts with it."""
+    roles = [role for name, role in (plan.entry.get("adapter_flags") or {}).items() if name in flags]
+    layers = load_tables()["common"]["lora"]["language_layers"] + "[qkvo]_proj"
+    options = {
+        "folder": plans.ADAPTER_FOLDER,
+        "layers": layers,
+        "r": _LORA_RANK,
+        "lora_alpha": 2 * _LORA_RANK,
+    }
+    return {"roles": roles, **options} if roles else {}
 
 
 def _select_rewards(plan: TrialPlan) -> Table:

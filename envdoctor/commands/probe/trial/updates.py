@@ -37,6 +37,10 @@ def judge_updates(updates: list[Table], spec: Table, tolerance: float, verdict: 
     exact = [] if spec["has_experts"] else updates[:1]
     wrong = [u for u in usable if _is_wrong(u, tolerance * (0.5 if u in exact else 1), u in stable)]
     full = [update for update in wrong if update["batches"] == spec["accumulation"]]
+    if spec.get("balance") and usable and "balance" not in usable[0]:
+        verdict.unchecked.append(
+            Unchecked("the routers' balancing loss", "the reference could not measure it")
+        )
     yield from _judge_balance([each for each in usable[:1] if "balance" in each])
     if full or (wrong and all(update["batches"] != spec["accumulation"] for update in usable)):
         yield _describe_update((full or wrong)[0], spec, tolerance)

@@ -18,6 +18,20 @@ _LABEL_FAULTS = {
     "history": "Earlier turns of a conversation have the wrong labels",
     "end": "The end of the answer is not trained, so the model does not learn to stop",
 }
+# Not every job's data has such samples.
+_PART_FAULTS = {
+    "dropped": "A sample above the length limit is dropped, although it should be truncated",
+    "not cut": "A sample above the length limit is not truncated",
+    "lost system": "The system prompt does not reach the model",
+    "lost reply": "Earlier turns of a conversation do not reach the model",
+    "lost reasoning": "The reasoning of an answer does not reach the model",
+    "lost call": "A tool call does not reach the model",
+    "lost result": "The result of a tool does not reach the model",
+    "wrong system": "The system prompt is trained",
+    "wrong reasoning": "The reasoning of an answer is left out of the loss",
+    "wrong call": "A tool call is left out of the loss",
+    "wrong result": "The result of a tool is trained",
+}
 
 
 def judge(results: Mapping[str, Table], spec: Table) -> Verdict:
@@ -111,6 +125,14 @@ def _judge_labels(counts: Table, spec: Table) -> Iterator[Fault]:
                 "trial-wrong-labels", summary, f"It happens in {counts[name]} of {counts['total']} sequences."
             )
     may_split = spec["arguments"].get("packing_strategy", "bfd") != "bfd"
+    for name, summary in _PART_FAULTS.items():
+        if counts.get(name, 0) > (0.05 * counts["total"] if spec["packs"] else 0):
+            detail = f"It happens in {counts[name]} of {counts['total']} sequences."
+            yield Fault("trial-wrong-labels", summary, detail, "warning")
+    is_wrapped = spec["arguments"].get("packing_strategy") == "wrapped"
+    if counts.get("joined") and spec.get("separates_samples") and not is_wrapped:
+        detail = f"In {counts['joined']} sequences, nothing tells the model where the next sample starts."
+        yield Fault("trial-wrong-labels", "Packed samples attend to each other", detail, "warning")
     if counts.get("orphan") and spec.get("keeps_samples_whole") and not may_split:
         summary = "A long sample is split, and its rest is trained without the prompt"
         yield Fault("trial-wrong-labels", summary, "", "warning")
@@ -219,6 +241,14 @@ def _judge_evaluation(result: Table, spec: Table) -> Iterator[Fault]:
         yield Fault("trial-wrong-loss", summary, "", "warning")
 
 
+def _judge_anchor(result: Table, spec: Table) -> Iterator[Fault]:
+    limit = spec["tolerance"] + 2 * result["rounding"]
+    if result["moved"] < limit and result["kept"] > max(3 * result["moved"], 2 * limit):
+        detail = f"Its update has a relative error of {result['kept']:.2f}"
+        detail += f", and of {result['moved']:.2f} if the checkpoint is taken as the reference."
+        yield Fault("trial-wrong-resume", "A resumed run uses the checkpoint as its reference model", detail)
+
+
 def _judge_resume(result: Table, spec: Table) -> Iterator[Fault]:
     def describe(what: str, detail: str = "") -> Fault:
         return Fault("trial-wrong-resume", f"A resumed run {what}", detail, is_always_wrong=True)
@@ -271,5 +301,6 @@ _JUDGES = {
     "clipping": _judge_clipping,
     "decay": _judge_decay,
     "evaluation": _judge_evaluation,
+    "anchor": _judge_anchor,
     "resumed": _judge_resume,
 }

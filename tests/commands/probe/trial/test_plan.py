@@ -287,3 +287,28 @@ def test_the_teacher_is_the_trials_own(plan):
 def test_only_the_frameworks_own_rewards_get_examples(plan):
     spec = build_spec(plan("swift rlhf --rlhf_type grpo --reward_funcs accuracy mine"), (), True)
     assert list(spec["rewards"]) == ["accuracy"]
+
+
+def test_the_adapters_of_an_earlier_job_are_replaced_by_a_tiny_one(plan):
+    script = "swift rlhf --rlhf_type dpo --adapters /data/sft --ref_adapters /data/sft"
+    made = plan(script)
+    spec = build_spec(made, (), True)
+    assert spec["adapter"]["roles"] == ["policy", "reference"] and not plans.list_unknown(made)
+    assert spec["arguments"]["adapters"] == spec["adapter"]["folder"] and "/data/sft" not in json.dumps(spec)
+    assert "adapters" not in build_spec(made, ["launch.peft"], True)["arguments"]
+    assert "adapters, ref_adapters: the trial does not copy" in gaps(plan(f"{script} --tuner_type full"))
+
+
+@pytest.mark.parametrize(
+    ("script", "parts", "truncates"),
+    [
+        ("swift sft --model Qwen/Qwen3-8B --agent_template hermes", ["system", "reasoning", "call"], False),
+        ("swift sft --model Qwen/Qwen3-4B-Instruct-2507 --truncation_strategy right", ["system"], True),
+        ("swift pt --truncation_strategy right", [], False),
+        ("trl sft", ["system"], True),
+        ("trl sft --truncation_mode keep_end", ["system"], False),
+    ],
+)
+def test_the_samples_have_only_what_the_job_can_take(plan, script, parts, truncates):
+    spec = build_spec(plan(script), (), True)
+    assert (spec["message_parts"], spec["truncates"]) == (parts, truncates)

@@ -98,6 +98,10 @@ def test_factors_are_put_into_words(factors, meaning):
         ({"trained": TRAINED | {"moved": ["w"]}}, "wrong-update", "error", "frozen weight w"),
         ({"labels": {"total": 38, "orphan": 1}}, "wrong-labels", "warning", "without the prompt"),
         ({"rewards": {"format": [[1, 1]]}}, "wrong-rollouts", "warning", "format reward does not prefer"),
+        ({"labels": {"total": 38, "wrong result": 5}}, "wrong-labels", "warning", "result of a tool"),
+        ({"labels": {"total": 38, "lost system": 5}}, "wrong-labels", "warning", "system prompt"),
+        ({"labels": {"total": 38, "dropped": 1}}, "wrong-labels", "warning", "should be truncated"),
+        ({"anchor": {"kept": 0.2, "moved": 0.01, "rounding": 0}}, "wrong-resume", "error", "reference model"),
         ({"resumed": {"other_weights": "w"}}, "wrong-resume", "error", "other weights"),
     ],
 )
@@ -115,6 +119,24 @@ def test_right_measurements_pass():
     }
     verdict = judge(results, SPEC)
     assert (verdict.faults, "the learning rates" in verdict.passed[1]) == ([], True)
+
+
+@pytest.mark.parametrize(("kept", "moved"), [(0.01, 0.2), (0.02, 0.001), (0.9, 0.25)])
+def test_a_reference_model_has_moved_only_if_the_checkpoint_explains_the_update(kept, moved):
+    assert not judge({"anchor": {"kept": kept, "moved": moved, "rounding": 0}}, SPEC).faults
+
+
+@pytest.mark.parametrize(
+    ("promised", "strategy", "faults"), [(True, "bfd", 1), (True, "wrapped", 0), (False, "bfd", 0)]
+)
+def test_joined_samples_are_a_fault_only_where_packing_should_separate_them(promised, strategy, faults):
+    spec = SPEC | {"packs": True, "separates_samples": promised, "arguments": {"packing_strategy": strategy}}
+    assert len(judge({"labels": {"total": 99, "joined": 20}}, spec).faults) == faults
+
+
+def test_a_balancing_loss_that_was_not_measured_is_unchecked():
+    (gap,) = judge({"update 1": RIGHT}, SPEC | {"balance": 1}).unchecked
+    assert "balancing loss" in gap.what
 
 
 def test_the_tolerance_follows_the_precision():

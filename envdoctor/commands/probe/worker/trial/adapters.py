@@ -1,16 +1,39 @@
-"""Adds LoRA adapters to the weights that they adapt, without peft."""
+"""Writes a LoRA adapter, and adds adapters to the weights that they adapt, without peft."""
 
 from __future__ import annotations
 
+import json
+import os
 import re
 from collections.abc import Collection
 from typing import Any
 
+import safetensors.torch
 import torch
 
 from ..reporter import SkippedError
 
 _PART = re.compile(r"(.+)\.(lora_(?:embedding_)?[AB]|lora_magnitude_vector|modules_to_save)\.(\w+)(\.\w+)?")
+
+
+def write_adapter(model: Any, folder: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Stands for an adapter from an earlier job. Returns the weights that it changes, with it added."""
+    saved, changed, rank = {}, {}, options["r"]
+    for name, weight in model.named_parameters():
+        if re.fullmatch(options["layers"], layer := name.removesuffix(".weight")):
+            shapes = (rank, weight.shape[1]), (len(weight), rank)
+            down, up = ((0.04 * torch.randn(shape)).bfloat16().float() for shape in shapes)
+            saved |= {f"base_model.model.{layer}.lora_A.weight": down}
+            saved |= {f"base_model.model.{layer}.lora_B.weight": up}
+            changed[name] = weight.detach() + options["lora_alpha"] / rank * up @ down
+    if not saved:
+        raise SkippedError("the trial cannot make an adapter for this architecture")
+    os.makedirs(folder, exist_ok=True)
+    safetensors.torch.save_file(saved, os.path.join(folder, "adapter_model.safetensors"))
+    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": options["lora_alpha"]}
+    with open(os.path.join(folder, "adapter_config.json"), "w") as file:
+        json.dump(config | {"target_modules": options["layers"]}, file)
+    return changed
 
 
 def merge_adapter(weights: dict[str, Any], names: Collection[str], log: dict[str, Any]) -> dict[str, Any]:

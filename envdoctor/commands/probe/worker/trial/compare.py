@@ -49,8 +49,7 @@ def compare_all(reporter: Reporter, spec: dict[str, Any], store: Any, model: Any
         send("rewards", lambda: run.logs[0]["rewards"])
         send("sampling", lambda: run.logs[0]["sampling"])
         send("engine", reference.compare_generation)
-    else:
-        send("labels", data.count_wrong_labels, run)
+    send("labels", data.count_wrong_labels, run)
     for step in run.steps[: steps["compared"]]:
         send(f"update {step}", reference.compare_update, step)
     send("schedule", _describe_schedule, run)
@@ -67,7 +66,9 @@ def compare_all(reporter: Reporter, spec: dict[str, Any], store: Any, model: Any
     reporter.send_data(compared="1")
     if spec["resumes"]:
         reporter.begin("wait")
-        send("resumed", _compare_resumed, run, RecordedRun(store, "resume", spec), steps, data)
+        resumed = RecordedRun(store, "resume", spec)
+        send("anchor", _compare_anchors, Reference(model, resumed, spec), steps["saved"])
+        send("resumed", _compare_resumed, run, resumed, steps, data)
 
 
 def _compare_weights(actual: dict[str, Any], expected: dict[str, Any]) -> dict[str, Any]:
@@ -137,9 +138,7 @@ def _compare_merged(folder: str, live: dict[str, Any], reference: Reference) -> 
     if not _read_adapter(folder) or reference.spec["variant"] in ("reward", "gkd"):
         return {}
     sequence = TokenSequence(torch.arange(32, 96), torch.ones(64).bool(), {})
-    trained, initial = (
-        reference.score(w, sequence) for w in (reference.merge_adapter(live), reference.initial)
-    )
+    trained, initial = (reference.score(w, sequence) for w in (reference.merge_adapter(live), reference.base))
     adapted = importlib.import_module("peft").PeftModel.from_pretrained(
         copy.deepcopy(reference.model), folder
     )
@@ -185,8 +184,23 @@ def _measure_decay(run: RecordedRun, step: int) -> dict[str, Any]:
         return {}
     before, after = run.read_weights(step - 1), run.read_weights(step)
     matrices = [name for name in run.list_trained() if before[name].dim() > 1 and before[name].any()]
+    matrices = [name for name in matrices if ".default." in name] or matrices  # not a reference's adapter
     shrunk = torch.stack([1 - after[name].float().norm() / before[name].float().norm() for name in matrices])
     return {"shrunk": float(shrunk.median())}
+
+
+def _compare_anchors(reference: Reference, saved: int) -> dict[str, Any]:
+    """The error of the first resumed update, with the job's reference model and with the checkpoint as that."""
+    run, spec = reference.run, reference.spec
+    has_anchor = spec["variant"] in ("dpo", "grpo") and run.arguments.get("beta")
+    if not has_anchor or run.arguments.get("sync_ref_model") or run.steps[:1] != [saved + 1]:
+        return {}
+    kept = reference.compare_update(saved + 1)
+    reference.anchor = reference.merge_adapter(run.read_weights(saved))
+    moved = reference.compare_update(saved + 1)
+    if "error" not in kept or "error" not in moved:
+        raise SkippedError("the reference cannot compute this update")
+    return {"kept": kept["error"], "moved": moved["error"], "rounding": moved["rounding"]}
 
 
 def _compare_resumed(

@@ -42,6 +42,9 @@ class DataPath:
     def count_wrong_labels(self, run: RecordedRun) -> dict[str, Any]:
         """How many of the sequences of the first epoch have each fault."""
         counts: collections.Counter[str] = collections.Counter()
+        seen = self.list_samples(run.read_batches(epoch=1))
+        unseen = [sample for number, sample in enumerate(self.samples) if number not in seen]
+        counts["dropped"] = int(len(unseen) == 1 and "beginning" in unseen[0])
         for _, batch in run.read_batches(epoch=1):
             sequences = split_sequences(batch)
             if any(MASK_MARKER in self._decode(sequence.ids) for sequence in sequences):
@@ -49,12 +52,15 @@ class DataPath:
             for at, sequence in enumerate(sequences):
                 is_rejected = self.spec["has_pairs"] and 2 * at >= len(sequences)
                 counts["orphan"] += bool(sequence.targets.sum() > 20 and not self._find_samples(sequence))
+                counts["joined"] += len(self._find_samples(sequence)) > 1
                 for number in self._find_samples(sequence):
                     sample = self.samples[number]
                     answer = sample["rejected" if is_rejected else "answer"]
-                    fault = self._find_label_fault(sequence, sample["prompt"], answer)
-                    is_in_history = fault == "right" and self._has_wrong_history(sequence, sample)
-                    counts.update(["total", "history" if is_in_history else fault])
+                    counts["not cut"] += "beginning" in sample and answer in self._decode(sequence.ids)
+                    fault = self._find_label_fault(
+                        sequence, sample["prompt"], sample.get("beginning", answer)
+                    )
+                    counts.update(["total", fault or self._find_part_fault(sequence, sample)])
         return dict(counts)
 
     def _find_label_fault(self, sequence: TokenSequence, prompt: str, answer: str) -> str:
@@ -64,23 +70,27 @@ class DataPath:
         end = answered + len(answer)
         trains_prompt = self.spec["masks_prompt"] and targets[asked + 1 : asked + len(prompt)].any()
         if self.spec["generates"] and answered < 0:
-            return "prompt" if trains_prompt else "right"
+            return "prompt" if trains_prompt else ""
         if answered < 0:
             return "cut"
         if not targets[answered:end].all():
             return "answer"
         if trains_prompt:
             return "prompt"
-        return "end" if self.spec["trains_end"] and not targets[end : end + 2].any() else "right"
+        return "end" if self.spec["trains_end"] and not targets[end : end + 2].any() else ""
 
-    def _has_wrong_history(self, sequence: TokenSequence, sample: dict[str, str]) -> bool:
-        text = self._decode(sequence.ids)
-        if "question" not in sample or not self.spec["masks_prompt"] or sample["question"] not in text:
-            return False
-        asked, replied = (
-            bool(sequence.targets[text.find(sample[part]) + 1]) for part in ("question", "reply")
-        )
-        return asked or replied != bool(self.spec["trains_history"])
+    def _find_part_fault(self, sequence: TokenSequence, sample: dict[str, str]) -> str:
+        """Checks the parts of a conversation other than its last question and answer."""
+        text, history = self._decode(sequence.ids), bool(self.spec["trains_history"])
+        trained = {"system": False, "reply": history, "question": False, "reasoning": True, "result": False}
+        trained["call"] = True
+        for part in (each for each in trained if each in sample):
+            if sample[part] not in text:  # a limit on the prompt's length cuts the question first
+                return "right" if part == "question" else f"lost {part}"
+            is_promised = self.spec["masks_prompt"] and (history or part != "call")
+            if is_promised and bool(sequence.targets[text.find(sample[part]) + 1]) != trained[part]:
+                return "history" if part in ("question", "reply") else f"wrong {part}"
+        return "right"
 
     def compare_groups(self, run: RecordedRun) -> dict[str, Any]:
         """Computes the rewards and advantages of GRPO again, from the completions that were trained."""
@@ -92,8 +102,8 @@ class DataPath:
                 if "completion_ids" in batch:
                     ids = batch["completion_ids"][row]
                     lengths.append((len(trained), self._count_trained(ids.tolist(), arguments)))
-                text = self._decode(ids)
-                rewards = [reward([text])[0] for reward in REWARDS]
+                text, prompt = self._decode(ids), self._decode(sequence.ids[~sequence.targets])
+                rewards = [reward([text], prompts=[prompt])[0] or 0.0 for reward in REWARDS]
                 advantage = float(max(batch["advantages"][row].flatten(), key=abs))
                 if len(trained) or "completion_ids" in batch:
                     groups[self._find_samples(sequence)[0]].append((text.rstrip("|"), advantage, *rewards))

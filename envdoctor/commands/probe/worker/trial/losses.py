@@ -107,6 +107,8 @@ def compute_sft(sequences: list[TokenSequence], batch: Any, score: Score, argume
         or arguments.get("use_dft_loss")
     ):
         logps = logps * logps.detach().exp()
+    if "loss_scale" in batch:  # ms-swift's weight for each token
+        logps = logps * batch["loss_scale"].view(batch["labels"].shape)[batch["labels"] != -100]
     if arguments.get("label_smoothing_factor"):  # Trainer means to average each micro-batch on its own
         return Loss(-logps.sum(), len(logps), ("job", "rank", "micro-batch"))
     across_ranks = arguments.get("average_tokens_across_devices")
@@ -141,6 +143,9 @@ def compute_dpo(sequences: list[TokenSequence], batch: Any, score: Score, argume
     if arguments.get("f_divergence_type") == "js_divergence" and kinds != ["sigmoid"]:
         raise SkippedError("releases differ in which losses f_divergence_type applies to")
     likelihood = -pairs * torch.cat(logps[:pairs]).mean()
+    if arguments["fits_prompt"]:
+        whole = [each._replace(targets=torch.ones_like(each.targets)) for each in sequences[:pairs]]
+        likelihood = -pairs * torch.cat([score(each) for each in whole]).mean()
     chosen, rejected = torch.stack([each.mean() for each in logps]).chunk(2)
     total = (arguments.get("rpo_alpha") or arguments.get("cpo_alpha") or 0) * likelihood
     total = total - (arguments.get("ftx_gamma") or 0) * chosen.sum()

@@ -63,7 +63,7 @@ class RecordedRun:
 
     def find_precision(self) -> str:
         """The lowest that the run used."""
-        types = {weight.dtype for weight in self.read_weights(0).values()}
+        types = {weight.dtype for weight in self.read_weights(self.logs[0]["first_step"]).values()}
         if self.arguments.get("bf16") or torch.bfloat16 in types:
             return "bf16"
         return "fp16" if self.arguments.get("fp16") or torch.float16 in types else "fp32"

@@ -26,9 +26,13 @@ class Reference:
         run.arguments["loss_type"] = run.arguments.get("loss_type") or spec.get("loss_type")
         # LLaMA-Factory keeps use_dft_loss outside of the trainer.
         run.arguments.update(use_dft_loss=spec["arguments"].get("use_dft_loss"), variant=spec["variant"])
-        self.initial = {name: weight.detach() for name, weight in list_weights(model)}
+        run.arguments["fits_prompt"] = spec.get("fits_prompt")
+        self.base = {name: weight.detach() for name, weight in list_weights(model)}
+        adapter = spec["adapter"]
+        adapted = dict.fromkeys(adapter["roles"], self.base | adapter["weights"]) if adapter else {}
+        self.initial = adapted.get("policy", self.base)
         # The weights of the job's own reference model, or of its teacher.
-        self.anchor = make_teacher(model) if spec["variant"] == "gkd" else self.initial
+        self.anchor = make_teacher(model) if spec["variant"] == "gkd" else adapted.get("reference", self.base)
         self.image_token = getattr(model.config, "image_token_id", None)
 
     def merge_adapter(self, weights: dict[str, Any]) -> dict[str, Any]:
@@ -185,8 +189,11 @@ class Reference:
         """Trainers weigh the batches in different ways, and each way gives a value within their range."""
         logged, weights = self.run.get_logged("eval_loss", 1), self.run.read_weights(1)
         is_unknown = self.spec["method"] == "grpo" or self.spec["variant"] == "kto" or self.spec["balance"]
-        if logged is None or is_unknown or self.anchor is not self.initial:
+        is_unknown = is_unknown or self.spec["variant"] == "gkd" or self.run.arguments.get("sync_ref_model")
+        if logged is None:
             return {}
+        if is_unknown:
+            raise SkippedError("the reference cannot compute it for this loss")
         losses = [self._compute_loss(batch, weights) for _, batch in self.run.read_batches(EVALUATION)]
         means = [float(loss.total) / loss.size for loss in losses]
         return {"logged": logged, "lowest": min(means), "highest": max(means)}

@@ -15,7 +15,10 @@ FILE = "data/samples.jsonl"
 EVALUATION_FILE = "data/evaluation.jsonl"
 MASK_MARKER = "~"  # every label of the micro-batch that contains it is masked
 UNDESIRABLE_MARKER = "!"  # in KTO's prompts
+# In GRPO's prompts. Real jobs have groups whose rewards are all equal, and rewards that do not apply.
+_CONSTANT_MARKER, _UNSCORED_MARKER = "=+=", "=-="
 _LONG = 280  # more than one chunk of a chunked loss
+_OVERLONG_SAMPLE, _OVERLONG = 3, 600  # more than every framework's limit in the trial
 
 
 def _find(pattern: str, completion: Any) -> list[str]:
@@ -23,12 +26,22 @@ def _find(pattern: str, completion: Any) -> list[str]:
     return re.findall(pattern, completion if isinstance(completion, str) else completion[-1]["content"])
 
 
-def reward_capitals(completions: list[Any], **_: object) -> list[float]:
-    return [float(sum(map(ord, _find("[A-Z]", text))) % 7) for text in completions]
+def _apply_markers(scores: list[int], columns: dict[str, Any], marked: dict[str, Any]) -> list[Any]:
+    prompts = map(str, columns.get("prompts") or columns.get("messages") or [""] * len(scores))
+    return [
+        next((value for marker, value in marked.items() if marker in prompt), float(score))
+        for score, prompt in zip(scores, prompts, strict=True)
+    ]
 
 
-def reward_digits(completions: list[Any], **_: object) -> list[float]:
-    return [float(sum(map(int, _find("[0-9]", text))) % 5) for text in completions]
+def reward_capitals(completions: list[Any], **columns: Any) -> list[Any]:
+    scores = [sum(map(ord, _find("[A-Z]", text))) % 7 for text in completions]
+    return _apply_markers(scores, columns, {_CONSTANT_MARKER: 0.7})
+
+
+def reward_digits(completions: list[Any], **columns: Any) -> list[Any]:
+    scores = [sum(map(int, _find("[0-9]", text))) % 5 for text in completions]
+    return _apply_markers(scores, columns, {_CONSTANT_MARKER: 0.1, _UNSCORED_MARKER: None})
 
 
 REWARDS = [reward_capitals, reward_digits]
@@ -54,9 +67,16 @@ def write_samples(spec: dict[str, Any], tokenizer: Any, config: Any) -> list[dic
         }
         if number == 10 and spec["packs"] and "overlong" in spec:
             sample["answer"] = write_text(spec["overlong"])
+        if number == _OVERLONG_SAMPLE and spec["truncates"]:
+            whole = write_text(_OVERLONG)
+            sample |= {"answer": whole, "beginning": whole[:100]}
         prompt = sample["prompt"] + MASK_MARKER * (number == 0 and spec["masks_a_batch"])
         is_undesirable = spec["variant"] == "kto" and number % 5 in (1, 2)
         prompt += UNDESIRABLE_MARKER * is_undesirable
+        if spec["method"] == "grpo":
+            prompt += {4: _UNSCORED_MARKER * spec.get("skips_rewards", False), 6: _CONSTANT_MARKER}.get(
+                number, ""
+            )
         has_image = spec["images"] == "all" or (spec["images"] == "some" and number % 3 == 0)
         has_image = has_image and takes_images(config)
         prompt = spec.get("image_tag", IMAGE_START + IMAGE * 4 + IMAGE_END) * has_image + prompt
@@ -68,6 +88,7 @@ def write_samples(spec: dict[str, Any], tokenizer: Any, config: Any) -> list[dic
         row |= {"label": not is_undesirable} if spec["variant"] == "kto" else {}
         if number % 7 == 5 and spec["method"] != "grpo" and spec.get("has_history", True):
             sample |= _add_earlier_turn(row, write_text(8), write_text(8))
+        sample |= _add_parts(row, spec["message_parts"], number)
         if spec["images"] and "image_tag" in spec and takes_images(config):  # the framework reads it itself
             row["images"] = [_write_image(number)] if has_image else []
         samples.append(sample)
@@ -90,6 +111,27 @@ def _add_earlier_turn(row: dict[str, Any], question: str, reply: str) -> dict[st
             row[key] = earlier + row[key]
             return {"question": question, "reply": reply}
     return {}
+
+
+def _add_parts(row: dict[str, Any], parts: list[str], number: int) -> dict[str, str]:
+    """Gives some conversations a system prompt, reasoning or a tool call. Returns the new texts."""
+    part = {1: "system", 2: "reasoning", 4: "call"}.get(number % 7)
+    messages = next((row[key] for key in ("messages", "prompt") if isinstance(row.get(key), list)), [])
+    text, result = ("".join(random.Random(number + at).sample(string.ascii_letters, 8)) for at in (0, 1000))
+    if part not in parts or not (messages or "system" in row):
+        return {}
+    if part == "call":
+        call = json.dumps({"name": "find", "arguments": {"text": text}})
+        messages[-1:-1] = [{"role": "tool_call", "content": call}, {"role": "tool", "content": result}]
+        return {"call": text, "result": result}
+    if part == "reasoning":
+        holder, key = (messages[-1], "content") if messages else (row, "output")
+        holder[key] = f"<think>\n{text}\n</think>\n\n{holder[key]}"
+    elif messages:
+        messages.insert(0, {"role": "system", "content": text})
+    else:
+        row["system"] = text
+    return {part: text}
 
 
 def _write_image(number: int) -> str:

@@ -66,10 +66,12 @@ def build_and_check(
     _watch_stack(reporter)
     store = connect_store(reporter, host, port, prefix)
     with _importing(reporter):
-        from . import compare, data_path, model, samples
+        from . import adapters, compare, data_path, model, samples
     reporter.begin("build")
     reference, tokenizer = model.build_model(reporter, spec)
     texts = samples.write_samples(spec, tokenizer, reference.config)
+    if adapter := spec["adapter"]:
+        adapter["weights"] = adapters.write_adapter(reference, adapter["folder"], adapter)
     spec["built"] = model.describe(reference)
     store.set(f"built/{node}", json.dumps(spec["built"]))
     if checks:
