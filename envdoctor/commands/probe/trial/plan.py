@@ -261,7 +261,8 @@ def _keep_flags(
     table = load_tables()["common"]["flags"]
     uses_flash = str(get_value(job, Key.LAUNCH_ATTENTION)).startswith("flash")
     needs_gpu = table["needs_gpu"] + (f"|{table['needs_flash']}" if uses_flash else "")
-    kept, left_out = {}, []
+    kept: dict[str, Value] = {}
+    left_out = []
     for name, given in _list_leaves(job, FLAG).items():
         is_for_model, is_for_engine = name in entry.get("model_flags", ()), _is_listed(entry, name, "engine")
         if not is_for_model and _is_listed(entry, name, "replaced", "fsdp_replaced"):

@@ -18,7 +18,8 @@ _PART = re.compile(r"(.+)\.(lora_(?:embedding_)?[AB]|lora_magnitude_vector|modul
 
 def write_adapter(model: Any, folder: str, options: dict[str, Any]) -> dict[str, Any]:
     """Stands for an adapter from an earlier job. Returns the weights that it changes, with it added."""
-    saved, changed, rank = {}, {}, options["r"]
+    saved: dict[str, Any] = {}
+    changed, rank = {}, options["r"]
     for name, weight in model.named_parameters():
         if re.fullmatch(options["layers"], layer := name.removesuffix(".weight")):
             shapes = (rank, weight.shape[1]), (len(weight), rank)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..reporter import SkippedError
 from .losses import TokenSequence, has_kl_reward, split_sequences
 from .recorded import RecordedRun
 from .samples import MASK_MARKER, REWARDS
@@ -37,6 +38,9 @@ class DataPath:
             beginnings.append(self.list_samples(of_rank))
         if not second:
             return {}  # the first epoch did not end
+        with_system = {number for number, sample in enumerate(self.samples) if "system" in sample}
+        if with_system and with_system == {*range(len(self.samples))} - {*seen}:  # some templates have none
+            raise SkippedError("the framework drops the samples that have a system prompt")
         return {"distinct": len(set(seen)), "total": len(seen), "same_order": beginnings[0] == beginnings[1]}
 
     def count_wrong_labels(self, run: RecordedRun) -> dict[str, Any]:

@@ -18,7 +18,7 @@ UNDESIRABLE_MARKER = "!"  # in KTO's prompts
 # In GRPO's prompts. Real jobs have groups whose rewards are all equal, and rewards that do not apply.
 _CONSTANT_MARKER, _UNSCORED_MARKER = "=+=", "=-="
 _LONG = 280  # more than one chunk of a chunked loss
-_OVERLONG_SAMPLE, _OVERLONG = 3, 600  # more than every framework's limit in the trial
+_OVERLONG_SAMPLE, _OVERLONG = 3, 800  # more than every framework's limit in the trial
 
 
 def _find(pattern: str, completion: Any) -> list[str]:
@@ -116,7 +116,7 @@ def _add_earlier_turn(row: dict[str, Any], question: str, reply: str) -> dict[st
 def _add_parts(row: dict[str, Any], parts: list[str], number: int) -> dict[str, str]:
     """Gives some conversations a system prompt, reasoning or a tool call. Returns the new texts."""
     part = {1: "system", 2: "reasoning", 4: "call"}.get(number % 7)
-    messages = next((row[key] for key in ("messages", "prompt") if isinstance(row.get(key), list)), [])
+    messages = row.get("messages") or (row["prompt"] if isinstance(row.get("prompt"), list) else [])
     text, result = ("".join(random.Random(number + at).sample(string.ascii_letters, 8)) for at in (0, 1000))
     if part not in parts or not (messages or "system" in row):
         return {}
