@@ -207,7 +207,8 @@ class _JobTrial:
                 )
                 if is_cured or (at and _passes(verdict, fault)):
                     return False, switches[at - 1]
-            if not first and any(other.rule_id == fault.rule_id for other in verdicts[0].faults):
+            errors = [other.rule_id for other in verdicts[0].faults if other.severity == "error"]
+            if not first and fault.rule_id in errors:
                 return True, None
         return not switches, None
 

@@ -160,6 +160,8 @@ def _keep_arguments(job: Job, uses_lora: bool, on_gpu: bool, gaps: list[Unchecke
                 gaps.append(Unchecked(name, "the trial cannot copy it here"))
             else:
                 kept[ARGUMENT(name)] = 2 if is_split else value
+        elif not matches(f"{common['flags']['replaced_arguments']}|{common['lora']['options']}", name):
+            gaps.append(Unchecked(name, "the trial does not copy this argument"))
     return kept
 
 
@@ -284,6 +286,10 @@ def _keep_flags(
             gaps.append(Unchecked(describe_setting(job, FLAG(name)), "it needs a GPU"))
     if left_out:
         gaps.append(Unchecked(", ".join(left_out), "the trial does not copy these settings"))
+    if rates := [name for name in list_in(kept, FLAG) if matches(table["part_rates"], name)]:
+        gaps.append(
+            Unchecked(f"the effect of {', '.join(rates)}", "the trial gives every part the same rate")
+        )
     return kept
 
 

@@ -312,3 +312,14 @@ def test_the_adapters_of_an_earlier_job_are_replaced_by_a_tiny_one(plan):
 def test_the_samples_have_only_what_the_job_can_take(plan, script, parts, truncates):
     spec = build_spec(plan(script), (), True)
     assert (spec["message_parts"], spec["truncates"]) == (parts, truncates)
+
+
+def test_arguments_and_rates_that_the_copy_lacks_are_unchecked(plan):
+    code = (
+        "from peft import LoraConfig\nfrom trl import GRPOConfig, GRPOTrainer\n"
+        "lora = LoraConfig(r=8, lora_bias=True, use_dora=True)\n"
+        "GRPOTrainer(model='Qwen/Qwen3-8B', args=GRPOConfig(), peft_config=lora, tools=[add]).train()\n"
+    )
+    made = plan("torchrun --nproc_per_node 2 t.py", {"t.py": code})
+    assert [gap.what for gap in made.unchecked if "this argument" in gap.why] == ["lora_bias", "tools"]
+    assert "the effect of vit_lr" in gaps(plan("swift sft --vit_lr 1e-6"))
