@@ -490,3 +490,13 @@ def test_a_local_script_beside_the_readmes_modal_job_gives_no_error(judge):
     }
     found = judge(files, "modal run cloud.py::train", INSTALL.replace("trl==", "modal trl=="))
     assert "error" not in found.values()
+
+
+@pytest.mark.parametrize(("value", "is_on"), [("LoraConfig()", True), ("LoraConfig() if x else None", False)])
+def test_an_adapter_that_the_trainer_always_gets_turns_on_peft(value, is_on):
+    code = f"from peft import LoraConfig\nfrom trl import GRPOTrainer\nlora = {value}\n"
+    write(
+        {"train.py": code + "GRPOTrainer(peft_config=lora).train()\n", "run.sh": "accelerate launch train.py"}
+    )
+    [stack] = read_stacks(["run.sh"])
+    assert ("launch.peft" in stack.jobs[0].values) == is_on

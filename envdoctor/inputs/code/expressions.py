@@ -96,9 +96,7 @@ class ExpressionReader(StatementContext):
             case ast.Tuple() | ast.List():
                 return [([get_only(self.read(item, branch)) for item in node.elts], TOP)]
             case ast.IfExp():
-                self.read(node.test, branch)
-                parts = zip((node.body, node.orelse), self.decide(node.test, branch), strict=True)
-                return [(value, arm.within(at)) for part, arm in parts for value, at in self.read(part, arm)]
+                return self._read_choice(node, branch)
             case ast.BoolOp():
                 for operand in node.values:
                     self.read(operand, branch)
@@ -120,6 +118,17 @@ class ExpressionReader(StatementContext):
         for node in nodes:
             if node and node._fields and type(node) is not ast.Constant:
                 self.read(node, branch)
+
+    def _read_choice(self, node: ast.IfExp, branch: Branch) -> Meanings:
+        """An arm of which nothing is known still counts, so that the other is not taken for certain."""
+        self.read(node.test, branch)
+        arms = self.decide(node.test, branch)
+        parts = [self.read(part, arm) for part, arm in zip((node.body, node.orelse), arms, strict=True)]
+        return [
+            (value, arm.within(at))
+            for known, arm in (zip(parts, arms, strict=True) if any(parts) else ())
+            for value, at in known or [(None, TOP)]
+        ]
 
     def _read_reference(self, node: ast.Name, branch: Branch) -> Meanings:
         meanings = self._read_name(node.id)

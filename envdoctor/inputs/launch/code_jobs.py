@@ -187,11 +187,13 @@ class _CodeReader:
             for argument in call.arguments if call.is_sure else ():
                 if argument.name in self._tables["keywords"] and argument.value is not None:
                     builder.flags.setdefault(argument.name, _build_setting(call, argument, argument.name))
-        given = build_jobs([builder], ScriptFiles("")).jobs[0].values if builder.flags else {}
-        settings = {key: fact for key, fact in given.items() if LAUNCH.holds(key) or FLAG.holds(key)}
+        values = build_jobs([builder], ScriptFiles("")).jobs[0].values if builder.flags else {}
+        settings = {key: fact for key, fact in values.items() if LAUNCH.holds(key) or FLAG.holds(key)}
         for call in self._list_calls(files):
-            if call.is_sure and (name := self._tables["turned_on_by"].get(call.target.last)):
-                settings.setdefault(LAUNCH(name), Fact(True, call.location))
+            given = (f"{each.name}={each.maker}" for each in call.arguments if not each.is_optional)
+            for text in (call.target.last, *given) if call.is_sure else ():
+                if name := self._tables["turned_on_by"].get(text):
+                    settings.setdefault(LAUNCH(name), Fact(True, call.location))
         return self._find_impossible(files) | settings | dict(self._list_call_flags(files))
 
     def _list_call_flags(self, files: Files) -> Iterator[tuple[str, Fact]]:
