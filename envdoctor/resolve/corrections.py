@@ -35,10 +35,12 @@ def correct_name(one: Requirement, matrix: Matrix) -> Correction | None:
         return None
     if one.name in sys.stdlib_module_names or one.name in table["not_packages"]:
         return Correction(one, None, "Python or CUDA provides this, and no package from the index does")
-    absent = matrix.policy["uninstallable"]["absent"].get(one.name, {})
+    absent, unbuildable = (
+        matrix.policy["uninstallable"][kind].get(one.name, {}) for kind in ("absent", "unbuildable")
+    )
     if absent.get("is_part_of_host") and not one.url:
         return Correction(one, None, f"this {absent['why'].rstrip('.')}", is_system=bool(pinned_version(one)))
-    if (meant := table["misnamed"].get(one.name) or absent.get("instead", "")) and "<" not in meant:
+    if (meant := (absent or unbuildable).get("instead", "")) and "<" not in meant:
         new = one._replace(name=meant, specifier=one.specifier * (meant in matrix.packages), url=None)
         return Correction(one, new, f"the package that is meant is called {meant}")
     # A name with no version was written by a person, who may really need it.

@@ -27,5 +27,5 @@ def test_a_package_is_never_guessed_from_a_modules_name(module):
 
 def test_every_package_name_is_normalised():
     table = load_matrix().section("imports")
-    names = [*table["same_name"], *table["misnamed"].values(), *chain(*table["providers"].values())]
+    names = [*table["same_name"], *chain(*table["providers"].values())]
     assert names == [normalise_name(name) for name in names]

@@ -83,6 +83,8 @@ def test_torch_stays_with_the_companions_from_the_chosen_index(envdoctor):
     ("before", "after"),
     [
         ("sklearn==0.24  # metrics", "scikit-learn  # metrics"),
+        ("cv2", "opencv-python-headless"),
+        ("hydra", "hydra-core"),
         ("os", "# os"),
         ("backports.zoneinfo==0.2.1", "# backports.zoneinfo==0.2.1"),
         ("google-colab", "# google-colab"),
