@@ -17,11 +17,12 @@ from envdoctor.resolve.repair import list_absent_helpers
 def _find_unprovided(request: PinRequest, installed: Collection[str]) -> dict[str, Location]:
     files = request.job.code.files.values() if request.job.code else ()
     present = {*installed, *request.names, *request.settings.excluded}
+    gone = {one.old.name for one in request.corrections if one.old and not one.new}
     return {
         module: place
         for module, place in reversed([pair for file in files for pair in file.required])
         if ("." not in module or list_providers(module))
-        and present.isdisjoint([normalise_name(module), *list_providers(module)])
+        and present.isdisjoint({normalise_name(module)} - gone | {*list_providers(module)})
     }
 
 

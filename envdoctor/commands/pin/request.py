@@ -12,7 +12,7 @@ from envdoctor.commands.pin.flash_attn import RELEASES
 from envdoctor.commands.pin.imports import find_imported_packages
 from envdoctor.commands.pin.lines import BUILD_STEPS, OUR_COMMENT, list_file_options
 from envdoctor.commands.pin.machine import select_build_facts
-from envdoctor.commands.pin.mistyped import read_mistyped
+from envdoctor.commands.pin.mistyped import is_conda_export, read_mistyped
 from envdoctor.commands.pin.repository import find_folder, find_root, read_job, read_stack
 from envdoctor.commands.pin.types import PinRequest
 from envdoctor.editing.requirements import RequirementsLine, read_statements
@@ -75,6 +75,7 @@ def make_request(
             request = request._replace(
                 corrections=(*request.corrections, *corrections),
                 unchecked=request.unchecked + facts.unchecked,
+                has_conda_export=request.has_conda_export or is_conda_export(reread_text(path)),
             )
         request = _add_file(request, path, facts, matrix)
     request = _add_requirements(request, [parse_requirement(text) for text in requirements], matrix)

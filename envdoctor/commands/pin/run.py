@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from envdoctor.commands.pin.flash_attn import find_prebuilt_wheels
 from envdoctor.commands.pin.imports import list_additions, list_unknown_imports
 from envdoctor.commands.pin.lines import format_requirement
+from envdoctor.commands.pin.outside import revise_request
 from envdoctor.commands.pin.plan import Plan, find_requested_build, make_plan
 from envdoctor.commands.pin.request import follows_branch, list_relaxed_requests
 from envdoctor.commands.pin.types import PinRequest, Pins
@@ -127,7 +128,7 @@ def _list_general_errors(
     request: PinRequest, versions: Mapping[str, str], report: Report, matrix: Matrix, *, complete: bool
 ) -> list[Finding]:
     """The errors that do not come from the repository's own jobs. Only these stop `pin`."""
-    errors = [finding for finding in report.findings if finding.severity == "error"]
+    errors = _list_errors(report)
     if not errors or request.job == Facts():
         return errors
     general = _check(request._replace(job=Facts()), versions, matrix, complete=complete).findings
@@ -175,6 +176,11 @@ def _lock(request: PinRequest, matrix: Matrix) -> Pins:
         )
         missing = absent - locked.versions.keys() - request.existing.keys() - added
         if not (moved or missing):
+            if revised := revise_request(request, plan, locked.versions, _list_errors(report), matrix):
+                with contextlib.suppress(NoSolutionError):
+                    pins = _lock(revised, matrix)
+                    if errors or len(_list_errors(pins.report)) < len(_list_errors(report)):
+                        return pins
             if errors:
                 break
             corrections = dict.fromkeys(request.corrections + locked.left_out)
@@ -189,6 +195,10 @@ def _lock(request: PinRequest, matrix: Matrix) -> Pins:
             )
         plan, added, held = plan._replace(locked=plan.locked | moved), added | missing, held | moved
     raise _make_refusal(errors)
+
+
+def _list_errors(report: Report) -> list[Finding]:
+    return [finding for finding in report.findings if finding.severity == "error"]
 
 
 def _leave_open(request: PinRequest, versions: Mapping[str, str], matrix: Matrix) -> dict[str, str]:

@@ -34,6 +34,12 @@ class PinRequest(NamedTuple):
     listed_on: str = ""  # with `last_change`, the date of the last commit to the files that name the packages
     corrections: tuple[Correction, ...] = ()
     unchecked: tuple[Unchecked, ...] = ()
+    has_conda_export: bool = False
+
+    @property
+    def lists_system(self) -> bool:
+        """Whether a file lists all the packages of a machine, and not those of one project."""
+        return self.has_conda_export or any(one.is_system for one in self.corrections)
 
     @property
     def names(self) -> set[str]:

@@ -26,6 +26,7 @@ _MESSAGE_LINES = 12
 _SAFE_LINE = r"\w[\w.-]*(\[[\w,.-]*\])?([<>=!~][\w<>=!~.,*+ -]*| @ https?://[^\s?#]+\.whl([?#]\S*)?)?"
 _INDEXES_DIFFER = r"no wheels with a matching|no publish time|not found in the|there (is|are) no versions? of"
 _INDEX_FAILED = r"Failed to fetch|error sending request|could not be queried|network was disabled|40[13] [UF]"
+_REQUEST_LOST = r"error sending request|Request failed after"
 _BUILD_FAILED = r"Failed to (?:download and )?build `([\w.-]+)==([^`]+)`"
 # These describe some other install, and would change the versions without our knowledge.
 _FOREIGN_VARIABLES = r"UV_(OVERRIDE|CONSTRAINT|EXCLUDE(_NEWER\w*)?|RESOLUTION|PRERELEASE|TORCH_BACKEND)"
@@ -74,7 +75,7 @@ class Uv:
             name: value for name, value in os.environ.items() if not re.fullmatch(_FOREIGN_VARIABLES, name)
         }
         environ = {**_QUICK_FAILURE, **own, **settings.variables}
-        self._environs = [environ]
+        self._environs, self._has_answered = [environ], False
         if "UV_INDEX_STRATEGY" in environ and (extra := environ.get("UV_EXTRA_INDEX_URL", "").split()):
             # pip pools a release's files from all indexes. uv stops at the first that has any, even if they
             # are undated or for another Python, so the main index alone is tried too.
@@ -114,10 +115,11 @@ class Uv:
                 if (path := _write(folder, flag, lines)) != output:
                     command.append(f"--{flag}={path}")
             command += [*flags, f"--output-file={output}"]
-            error = _run(command, self._environs[0])
-            can_retry = self._environs[1:] and re.search(_INDEXES_DIFFER, " ".join((error or "").split()))
-            if can_retry and _run(command, self._environs[1]) is None:
-                error, self._environs = None, self._environs[::-1]
+            environs = self._environs  # another thread may swap them
+            error = self._run_patiently(command, environs[0])
+            can_retry = environs[1:] and re.search(_INDEXES_DIFFER, " ".join((error or "").split()))
+            if can_retry and _run(command, environs[1]) is None:
+                error, self._environs = None, environs[::-1]
             if error is None:
                 return Path(output).read_text(encoding="utf-8")
         message = _shorten(error)
@@ -128,6 +130,19 @@ class Uv:
         if any(name in error for name in local):
             message += "\n  `pin` builds no package from a local folder or index. Put a wheel of it there."
         raise UvConflictError(message, error)
+
+    def _run_patiently(self, command: list[str], environ: Mapping[str, str]) -> str | None:
+        """An index that has answered is there, so one lost request does not end a long series of runs."""
+        try:
+            error = _run(command, environ)
+        except EnvdoctorError as failure:
+            if not (self._has_answered and re.search(_REQUEST_LOST, str(failure))):
+                raise
+            return _run(command, environ)
+        if self._has_answered and re.search(_REQUEST_LOST, error or ""):
+            return _run(command, environ)
+        self._has_answered = True
+        return error
 
 
 def _make_index_error(cause: str) -> EnvdoctorError:

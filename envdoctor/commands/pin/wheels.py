@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import tomli
@@ -17,6 +18,8 @@ from envdoctor.knowledge.versions import public
 from envdoctor.resolve.corrections import Correction
 from envdoctor.resolve.neighbours import choose_nearest
 
+_PART, _PARTS_AT_ONCE = 24, 4
+
 
 class Offer(NamedTuple):
     """A release that the target can install."""
@@ -29,6 +32,17 @@ class Offer(NamedTuple):
 
 def _find_offers(uv: Uv, specifiers: Mapping[str, str], *flags: str) -> dict[str, Offer]:
     """The best release in each range. A package that has none is left out."""
+    # uv stops at the first such package and must then start again, so a long list is asked in parts.
+    names = sorted(specifiers)
+    parts = (
+        {name: specifiers[name] for name in names[at : at + _PART]} for at in range(0, len(names), _PART)
+    )
+    with ThreadPoolExecutor(_PARTS_AT_ONCE) as pool:
+        found = list(pool.map(lambda part: _find_some_offers(uv, part, flags), parts))
+    return {name: offer for offers in found for name, offer in offers.items()}
+
+
+def _find_some_offers(uv: Uv, specifiers: Mapping[str, str], flags: Sequence[str]) -> dict[str, Offer]:
     open_names = set(specifiers)
     while open_names:
         lines = [name + specifiers[name] for name in sorted(open_names)]
@@ -88,7 +102,7 @@ class WheelChoices:
         asked = self._select_unseen(dict.fromkeys(names, "") | dict(pins))
         offers = _find_offers(self._uv, {name: version and f"=={version}" for name, version in asked.items()})
         self._dates |= {name: offers[name].date for name in offers.keys() & pins.keys()}
-        if any(one.is_system for one in self._request.corrections):
+        if self._request.lists_system:
             # The rest of a system's freeze has many old tools, and each one that has no wheel takes seconds to read.
             for name in sorted(offers):
                 if not (offers[name].has_wheel or list_providers(name.replace("-", "_"))):
@@ -99,7 +113,9 @@ class WheelChoices:
         for name in sorted(asked.keys() - offers.keys()):
             if self._is_own_package(name):
                 self._leave_out(name, "the repository has its own code of this name, and the index lacks it")
-            elif name not in pins or not (self._take_nearest(name, pins[name]) or self._free(name)):
+            elif name in pins and (self._take_nearest(name, pins[name]) or self._free(name)):
+                continue
+            elif not self._leave_out_module(name):
                 self._leave_out_unused(name, "the index has no release for this target")
         kept = pins.keys() - self._freed - self.left_out.keys()
         return {name: self._wheels[name].version if name in self._wheels else pins[name] for name in kept}
@@ -124,7 +140,7 @@ class WheelChoices:
         why = (
             "it cannot be built on its own, so install it afterwards with --no-build-isolation if you need it"
         )
-        return self._take_nearest(name, version) or self._leave_out(name, why)
+        return self._leave_out_module(name) or self._take_nearest(name, version) or self._leave_out(name, why)
 
     def _select_unseen(self, pins: Mapping[str, str]) -> dict[str, str]:
         unseen = dict(pins.items() - self._seen)
@@ -157,6 +173,14 @@ class WheelChoices:
         )
         return name not in self._matrix.packages and name in map(
             normalise_name, map(os.path.basename, folders)
+        )
+
+    def _leave_out_module(self, name: str) -> bool:
+        """For a line that cannot be installed and names a module. If the code imports it, its package is added."""
+        providers = list_providers(name.replace("-", "_"))
+        is_module = bool(providers) and name not in providers
+        return is_module and self._leave_out(
+            name, f"this is a module of {providers[0]}, and cannot be installed"
         )
 
     def _leave_out_unused(self, name: str, why: str) -> None:

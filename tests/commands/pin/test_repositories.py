@@ -3,10 +3,12 @@
 import json
 import os
 import subprocess
+from itertools import count
 from pathlib import Path
 
 import pytest
 
+from envdoctor.commands.pin import uv
 from envdoctor.commands.pin.imports import list_additions
 from envdoctor.commands.pin.request import make_request
 from envdoctor.commands.pin.run import _check, resolve_pins
@@ -14,7 +16,7 @@ from envdoctor.knowledge.loader import load_matrix
 from envdoctor.model.facts import Facts
 from tests import tiny
 from tests.commands.pin.index import pages_of, serving_pages, wheel
-from tests.commands.pin.test_command import COVERED, OUTSIDE, TARGET, index, lines, marking_sdist  # noqa: F401
+from tests.commands.pin.test_command import COVERED, OUTSIDE, TARGET, index, lines, marking_sdist, use_rules  # noqa: F401
 from tests.tiny import release
 
 KNOWN = {name: [release("1.0"), release("9.0")] for name in ("wandb", "pillow", "opencv-python", "private")}
@@ -39,6 +41,7 @@ def pin(envdoctor, index, monkeypatch):  # noqa: F811
     pages = pages_of(COVERED | OUTSIDE | KNOWN | {"peft": [release("1.0")]})
     pages |= pages_of({"limiting": [release("1.0", "small<1.1"), release("20.0")]})
     pages |= pages_of({"bounding": [release("1.0", "engine<1.1"), release("20.0", "engine<1.1")]})
+    pages |= pages_of({"faiss-cpu": [release("1.0")], "serving": [release("1.0", "engine")]})
     pages["/simple/native/"] = page(
         "native", "native-1.0.tar.gz", f"native-2.0-{LINUX_WHEEL}", f"native-3.0-{LINUX_WHEEL}"
     )
@@ -308,3 +311,75 @@ def test_the_date_stays_when_a_package_outside_the_matrix_limits_the_stack(pin, 
     commit({"train.py": "import os\n"}, "2025-03-01")
     monkeypatch.setattr("envdoctor.commands.pin.request._INACTIVE_DAYS", 1)
     assert {"bounding==1.0", "helper==1.0"} <= set(lines(pin("bounding\nengine").out))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "```txt\nsmall==1.0\nwandb\n```",
+        "cat > requirements.txt << 'newcomer'\nsmall==1.0\nwandb\nnewcomer",
+        '@"\nsmall==1.0\nwandb\n"@ | Out-File requirements.txt',
+        "Core libraries:\n- small==1.0\n* wandb (for logs)",
+        '"small==1.0",\n"wandb",',
+        "small==1.0, wandb",
+        "small==1.0#why\nwandb==latest",
+        "// Libraries\nsmall==1.0 wandb=>1.0",
+    ],
+)
+def test_a_list_is_read_without_the_text_around_it(pin, text):
+    assert lines(pin(text).out) == lines(pin("small==1.0\nwandb").out) != []
+
+
+@pytest.mark.parametrize("line", ["wandb is optional", "wandb private", "Needs CUDA 12", "-bsmall==1.0"])
+def test_a_line_that_may_hold_a_requirement_is_never_dropped(pin, line):
+    done = pin(line)
+    assert (done.status, "requirements.txt:3" in done.err) == (2, True)
+
+
+def test_an_unused_source_release_in_conda_s_export_is_not_built(pin):
+    done = pin("kernel=1.0=pypi_0", "import os")
+    assert "left out kernel==1.0: the file lists a whole system" in done.err
+    assert not Path("MARK").exists()
+
+
+def test_a_module_s_name_that_the_index_lacks_gives_way_to_its_package(pin):
+    done = pin("faiss", "import faiss")
+    assert ("faiss-cpu==1.0" in lines(done.out), "left out faiss: this is a module" in done.err) == (
+        True,
+        True,
+    )
+
+
+def test_a_long_list_keeps_each_pin_that_the_index_has(pin, monkeypatch):
+    monkeypatch.setattr("envdoctor.commands.pin.wheels._PART", 2)
+    done = pin("gone==1.0\nhelper==9.0\nlost==1.0\npillow==9.0\nwandb==9.0", "import os")
+    assert {"helper==9.0", "pillow==9.0", "wandb==9.0"} <= set(lines(done.out))
+    assert "left out gone==1.0, lost==1.0" in done.err
+
+
+@pytest.mark.parametrize(
+    ("line", "fault", "expected"),
+    [
+        ("wandb==1.0", "wandb<9.0", "wandb==9.0"),
+        ("wandb", "wandb<9.0", "wandb==9.0"),
+        ("wandb==9.0", "wandb>=2", "wandb==1.0"),
+        ("wandb<2", "wandb<9.0", None),
+    ],
+)
+def test_a_package_outside_the_matrix_leaves_the_range_of_an_error(pin, monkeypatch, line, fault, expected):
+    use_rules(monkeypatch, {"it-fails": {"title": "It fails", "when": [fault], "effect": "crash"}})
+    done = pin(line)
+    assert expected in lines(done.out) if expected else done.status == 1
+
+
+def test_a_package_of_the_matrix_that_only_an_outside_one_needs_is_repaired(pin, envdoctor, monkeypatch):
+    use_rules(monkeypatch, {"it-fails": {"title": "It fails", "when": ["engine>=1.1"], "effect": "crash"}})
+    Path("requirements.txt").write_text("serving\n")
+    assert "engine==1.0" in lines(envdoctor("pin", "-r", "requirements.txt", *TARGET).out)
+
+
+def test_one_lost_request_does_not_end_the_run(pin, monkeypatch):
+    calls, run = count(), uv._run
+    lost = "error: Failed to fetch: error sending request"
+    monkeypatch.setattr(uv, "_run", lambda *args: lost if next(calls) == 1 else run(*args))
+    assert "wandb==1.0" in lines(pin("wandb").out)
