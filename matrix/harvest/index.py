@@ -13,7 +13,7 @@ from urllib.parse import unquote
 
 import tomli
 from packaging.tags import Tag
-from packaging.utils import parse_sdist_filename, parse_wheel_filename
+from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel_filename
 from packaging.version import Version
 from uv import find_uv_bin
 
@@ -59,10 +59,12 @@ def list_files(name: str) -> list[File]:
         filename, tags = unquote(link["file"]), frozenset[Tag]()
         try:
             if filename.endswith(".whl"):
-                _, version, _, tags = parse_wheel_filename(filename)
+                owner, version, _, tags = parse_wheel_filename(filename)
             else:
-                _, version = parse_sdist_filename(filename)
+                owner, version = parse_sdist_filename(filename)
         except ValueError:  # eggs, installers and versions from before PEP 440
+            continue
+        if owner != canonicalize_name(name):  # dpath-1.2-70.tar.gz is not release 70
             continue
         yanked = "yanked" in (link["why"] or "")
         files.setdefault(filename, File(name, version, link["url"], tags, link["python"] or "", yanked))

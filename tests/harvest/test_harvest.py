@@ -184,3 +184,11 @@ def test_an_absent_name_that_gets_a_release_is_reported(index, tmp_path, capsys)
     (tmp_path / "uninstallable.toml").write_text('[[absent]]\nnames = "conda cuda pywin32"')
     assert harvest(tmp_path, "", "absent") == 1
     assert "the index now has cuda;" in capsys.readouterr().err
+
+
+def test_a_file_with_a_dash_in_its_version_is_no_newer_release(index, tmp_path):
+    publish(index, "2025-01-01", sdist("dpath", "1.2-70", {}))
+    publish(index, "2025-02-01", wheel("dpath", "2", requires=["six"]))
+    (tmp_path / "brings.toml").write_text('# Header\n\n"dpath" = ""\n')
+    assert harvest(tmp_path, "", "brings") == 0
+    assert '"dpath" = "six"' in (tmp_path / "brings.toml").read_text()
