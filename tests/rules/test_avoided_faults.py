@@ -79,3 +79,16 @@ def test_an_old_torch_beside_numpy_2_fails_only_in_a_conversion(check, line, is_
         {"requirements.txt": "torch==2.1.2\nnumpy==2.0.2\ntransformers==4.44.2\naccelerate", "train.py": code}
     )
     assert (check(".").get("numpy2-old-torch") == "error") == is_found
+
+
+@pytest.mark.parametrize(
+    ("line", "is_found"),
+    [
+        ("from trl.trainer.callbacks import SyncRefModelCallback", True),
+        ("from trl.data_utils import is_conversational", False),
+    ],
+)
+def test_an_own_trainer_that_takes_parts_of_trl(find, line, is_found):
+    code = f"{line}\nfrom transformers import Trainer\nTrainer().train()\n"
+    found = find("trl==0.15.2 transformers==5.3.0", {"train.py": code})
+    assert ("trl-package-check-tuple" in found) == is_found
