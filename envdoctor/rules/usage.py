@@ -49,12 +49,14 @@ def _holds(names: str, parts: Iterable[str]) -> bool:
 
 
 @functools.cache
-def _list_users(section: Callable[[str], Any], part: str, *relations: str) -> frozenset[str]:
-    """The part, and all that use it or anything inside it, however indirectly."""
+def _list_users(
+    section: Callable[[str], Any], absent: frozenset[str], part: str, *relations: str
+) -> frozenset[str]:
+    """The part, and all that use it or anything inside it, however indirectly, but not through an `absent` package."""
     tables, found = section("parts"), [part]
     rows = [row for relation in relations for row in tables[relation].items()]
     for each in found:
-        for used, users in rows:
+        for used, users in rows if _get_root(each) not in absent else ():
             if used[:3] == each[:3] and _holds_part(used, each):
                 found += {name for user in users for name in tables.get(user, [user])}.difference(found)
     return frozenset(found)
@@ -84,8 +86,9 @@ class UsageFinder:
             for name, one in facts.packages.items()
             if name not in load_packages()
         }
+        absent = matrix.packages.keys() - facts.may_install if facts.may_install else ()
         self._build = functools.cache(functools.partial(PartUsage, self))
-        self.list_users = functools.partial(_list_users, matrix.section)
+        self.list_users = functools.partial(_list_users, matrix.section, frozenset(map(import_name, absent)))
         self.list_names = functools.cache(self._find_names)
         self._list_file_names = functools.cache(self._find_file_names)
 
@@ -133,7 +136,7 @@ _last: dict[object, UsageFinder] = {}
 
 def open_finder(facts: Facts, matrix: Matrix) -> UsageFinder:
     """A fix is found by judging the same code many times, with other versions of the same packages."""
-    key = id(facts.code), tuple((name, one.url) for name, one in facts.packages.items())
+    key = id(facts.code), facts.may_install, tuple((name, one.url) for name, one in facts.packages.items())
     if key not in _last:
         _last.clear()  # the finder keeps its code alive, so no other object gets that id
         _last[key] = UsageFinder(facts, matrix)

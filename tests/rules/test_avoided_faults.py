@@ -92,3 +92,13 @@ def test_an_own_trainer_that_takes_parts_of_trl(find, line, is_found):
     code = f"{line}\nfrom transformers import Trainer\nTrainer().train()\n"
     found = find("trl==0.15.2 transformers==5.3.0", {"train.py": code})
     assert ("trl-package-check-tuple" in found) == is_found
+
+
+@pytest.mark.parametrize("datasets", ["", "datasets==3.1.0"])
+def test_the_trainer_uses_pandas_only_through_an_installed_datasets(find, datasets):
+    code = "from transformers import Trainer, TrainingArguments\n"
+    code += "Trainer(args=TrainingArguments('out', report_to='none')).train()\n"
+    pins = f"torch==2.6.0 transformers==4.46.3 accelerate numpy==2.0.2 pandas==2.0.3 {datasets}"
+    assert ("numpy2-old-pandas" in find(pins, {"train.py": code, "run.sh": "python train.py"})) == bool(
+        datasets
+    )
