@@ -33,6 +33,7 @@ from envdoctor.rules.builds import is_index_build, name_index_build
 from envdoctor.rules.infer import is_cuda_library
 
 FindCatalog = Callable[[str], Catalog | None]
+PRERELEASE = "is a pre-release"
 
 
 def pinned_version(requirement: Requirement) -> str | None:
@@ -166,7 +167,7 @@ class CandidateSet:
         target = f"Python {python} on {arch}" + (f" with glibc {glibc}" if glibc else "")
         for name, catalog in self.catalogs.items():
             unasked = NO_RELEASES if name in pinned else ~releases_of(kept.get(name, NO_CHOICE))
-            for releases, why in ((catalog.yanked, "was yanked"), (catalog.prereleases, "is a pre-release")):
+            for releases, why in ((catalog.yanked, "was yanked"), (catalog.prereleases, PRERELEASE)):
                 yield from self._rule_out_unless_pinned(
                     name, releases & unasked & releases_of(self.domains[name]), why
                 )

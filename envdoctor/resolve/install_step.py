@@ -11,9 +11,19 @@ from envdoctor.knowledge.catalog import Platform
 from envdoctor.knowledge.hardware import cuda_of_local
 from envdoctor.knowledge.indexes import TORCH_PACKAGES, find_source
 from envdoctor.knowledge.loader import Matrix
-from envdoctor.knowledge.masks import ABSENT, NO_CHOICE, Choices, choices_of, position_of, split, union
+from envdoctor.knowledge.masks import (
+    ABSENT,
+    NO_CHOICE,
+    Choices,
+    Releases,
+    choices_of,
+    position_of,
+    split,
+    union,
+)
 from envdoctor.model.facts import Build, Dependency, Install, Location, Observation, Package
 from envdoctor.resolve.candidates import (
+    PRERELEASE,
     CandidateSet,
     collect_extras,
     find_catalogs,
@@ -273,6 +283,7 @@ class InstallStep:
         from envdoctor.resolve.explain import report_unsatisfiable
 
         candidates, causes = self.candidates, [*self._unavailable, *self._limits]
+        may_fit_preview = self._may_fit_preview()
         # A conflict that holds on every Python is the one to report.
         if choose_as_installer(candidates, self._limits, list(candidates.domains), {}) is None:
             causes = self._limits
@@ -285,9 +296,8 @@ class InstallStep:
                 & choices_of(candidates.catalogs[name].everything)
             )
         found = report_unsatisfiable(candidates, causes)
-        is_certain = all(self._source(name).is_known for name in found.subjects) and not self._may_fit_older(
-            found
-        )
+        is_known = all(self._source(name).is_known for name in found.subjects)
+        is_certain = is_known and not (self._may_fit_older(found) or may_fit_preview)
         return found._replace(
             max_severity="error" if is_certain else "warning", fix=self._name_other_indexes()
         )
@@ -302,6 +312,19 @@ class InstallStep:
         if not (builds and source.is_only and source.build in held) or source.build in builds:
             return ""
         return f"Use PyTorch's {' or '.join(builds)} index, which has torch {version}."
+
+    def _may_fit_preview(self) -> bool:
+        """Unlike pip, uv takes a pre-release when no release fits. Those of a coming release may ask for less."""
+        if self._install.installer not in ("uv", ""):
+            return False
+        candidates, limits = self.candidates, list(self._limits)
+        for one in self._unavailable:
+            if one.reason.text == PRERELEASE:
+                catalog = candidates.catalogs[name := one.reason.subjects[0]]
+                released = Releases((1 << (catalog.everything & ~catalog.prereleases).bit_length()) - 1)
+                one = one._replace(terms={**one.terms, name: one.terms[name] & choices_of(released)})
+            limits.append(one)
+        return choose_as_installer(candidates, limits, list(candidates.domains), {}) is not None
 
     def _may_fit_older(self, conflict: Observation) -> bool:
         """Whether an installer would also try releases that `_list_roots` left out."""

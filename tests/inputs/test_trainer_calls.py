@@ -500,3 +500,41 @@ def test_an_adapter_that_the_trainer_always_gets_turns_on_peft(value, is_on):
     )
     [stack] = read_stacks(["run.sh"])
     assert ("launch.peft" in stack.jobs[0].values) == is_on
+
+
+@pytest.mark.parametrize(("first", "expected"), [("import unsloth\n", None), ("", "error")])
+def test_unsloth_rewrites_classes_only_for_the_scripts_that_import_it(judge, first, expected):
+    files = {"main.py": f"{first}{IMPORT}SFTConfig(warmup_ratio=1)\n", "other.py": "import unsloth\n"}
+    assert judge(files, "python main.py\npython other.py").get("launch-option-missing") == expected
+
+
+def test_a_script_that_only_calls_the_training_function_of_a_module(check):  # noqa: F811
+    script = "from app.job import run_dpo_training\nif __name__ == '__main__':\n    run_dpo_training()\n"
+    job = f"{IMPORT}def run_dpo_training():\n    DPOConfig(warmup_ratio=1)\n"
+    write(
+        {
+            "requirements.txt": PINS.replace(" ", "\n"),
+            "app/__init__.py": "",
+            "app/job.py": job,
+            "stage1.py": script,
+        }
+    )
+    assert check(".")["launch-option-missing"] == "error"
+
+
+@pytest.mark.parametrize(
+    ("files", "is_error"), [({}, True), ({"setup.py": ""}, False), ({"lib/setup.py": ""}, False)]
+)
+def test_a_readme_that_installs_a_project_that_does_not_exist(judge, files, is_error):
+    steps = "git clone https://github.com/someone/App\ncd App\npip install -e ."
+    found = judge({".git/HEAD": "", "main.py": "", **files}, install=INSTALL + block(steps))
+    assert (found.get("invalid-requirement") == "error") == is_error
+
+
+def test_an_environment_that_the_readme_only_activates_comes_from_the_file_of_that_name(judge):
+    pins = "name: work\ndependencies:\n  - python=3.11\n  - pip:\n    - torch==2.6.0\n    - psutil\n    - pandas\n"
+    steps = "# App\n## Install" + block(
+        "conda activate work\npip install flash-attn==2.7.4.post1 --no-build-isolation"
+    )
+    found = judge({"environment.yml": pins, "main.py": "import pandas, torch\n"}, install=steps)
+    assert found.keys().isdisjoint({"build-without-torch", "code-not-installed"})

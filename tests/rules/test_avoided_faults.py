@@ -1,7 +1,8 @@
-"""A job that follows a rule's advice loses that rule's finding."""
+"""Jobs that meet a fault, beside jobs that avoid it."""
 
 import pytest
 
+from envdoctor.cli.main import main
 from tests.inputs.test_installs import _in_empty_folder  # noqa: F401
 from tests.inputs.test_undocumented import check, write  # noqa: F401
 
@@ -102,3 +103,42 @@ def test_the_trainer_uses_pandas_only_through_an_installed_datasets(find, datase
     assert ("numpy2-old-pandas" in find(pins, {"train.py": code, "run.sh": "python train.py"})) == bool(
         datasets
     )
+
+
+@pytest.mark.parametrize(
+    ("version", "line", "expected"),
+    [
+        ("1.13.0", "debug: false", None),
+        ("1.13.0", "fork_mode: spawn", "unknown"),
+        ("1.13.0", "fork_mode: spawn\ncompute_environment: AMAZON_SAGEMAKER", None),
+        ("1.13.0", "ipex_config:\n  ipex: false", "missing"),
+        ("0.28.0", "enable_cpu_affinity: false", "missing"),
+        ("0.29.0", "enable_cpu_affinity: false", None),
+    ],
+)
+def test_the_keys_of_the_config_of_accelerate(find, version, line, expected):
+    files = {
+        "a.yaml": f"distributed_type: MULTI_GPU\n{line}\n",
+        "run.sh": "accelerate launch --config_file a.yaml t.py",
+    }
+    found = {
+        rule.rpartition("-")[2] for rule in find(f"accelerate=={version}", files) if "accelerate-key" in rule
+    }
+    assert found == ({expected} if expected else set())
+
+
+@pytest.mark.parametrize(("command", "expected"), [("pip", "error"), ("uv pip", "warning")])
+def test_uv_may_end_a_conflict_with_a_pre_release(check, command, expected):  # noqa: F811
+    write({"setup.sh": f"{command} install torch 'hydra-core>=1.3.2' antlr4-python3-runtime==4.13.2"})
+    assert check("setup.sh")["unsatisfiable"] == expected
+
+
+def test_the_older_name_of_a_keyword_is_the_most_similar_one(capsys):
+    write(
+        {
+            "requirements.txt": "trl==0.10.1",
+            "train.py": "from trl import SFTConfig\nSFTConfig(max_length=1)\n",
+        }
+    )
+    main(["check", "requirements.txt", "train.py", "-v"])
+    assert "write max_seq_length in place of max_length" in capsys.readouterr().out

@@ -285,15 +285,27 @@ def _mark_patched(
         found = (patch for part in ("", *target.dotted.split(".")) for patch in by_name.get(part, ()))
         return [patch for patch in found if patch.target.root == target.root]
 
+    entries = [file.reaches for file in files.values() if file.reach == "entry"]
     for use in uses:
         relevant = list_patches(use.target) if by_name else ()
-        yield use._replace(patched=True) if relevant and any(_covers(each, use) for each in relevant) else use
+        yield (
+            use._replace(patched=True)
+            if relevant and any(_covers(each, use, entries) for each in relevant)
+            else use
+        )
 
 
-def _covers(patch: CodePatch, use: CodeUse) -> bool:
-    """A patch counts if an entry point reaches it, or if it is in the file of the use and not after its import."""
+def _covers(patch: CodePatch, use: CodeUse, entries: Sequence[frozenset[str]]) -> bool:
+    """A patch counts if it runs in one process with the use, or if it is in that file and not after its import.
+
+    `entries` has the files that each entry point may import.
+    """
     if not patch.location.line and use.kind in ("import", "attribute"):
         return False  # A package that rewrites another's classes changes only their arguments.
     if patch.location.path != use.location.path:
-        return patch.reach != "unreached"
+        is_apart = not patch.location.line and any(use.location.path in files for files in entries)
+        is_apart = is_apart and not any(
+            {use.location.path, patch.location.path} <= files for files in entries
+        )
+        return patch.reach != "unreached" and not is_apart
     return use.kind != "import" or (patch.location.line or 0) <= (use.location.line or 0)

@@ -19,7 +19,9 @@ from envdoctor.knowledge.api_index import list_indexed_packages, list_rewritten_
 MAX_CODE_BYTES = 2 * 2**20
 _IMPORT = re.compile(r"[ \t]*(?:from +(\.*)([\w.]*) +)?import\b *(\([^)]*\)|(?:[^\n#;\\]|\\\n)*)")
 _ALIAS = re.compile(r"#.*|([\w.]+|\*)(?:[\s\\]+as[\s\\]+(\w+))?")
-_TRAINS = re.compile(r"\.train\((?!\)\.|True|mode)|Trainer\(|\.backward\(|(sft|rlhf|pretrain)_main\(")
+_TRAINS = re.compile(
+    r"\.train\((?!\)\.|True|mode)|Trainer\(|\.backward\(|(sft|rlhf|pretrain)_main\(|run_\w*(training|finetune)\("
+)
 _MODAL_IMAGE = re.compile(r"Image\.(debian_slim|from_|micromamba)")
 _FITS_NETWORK = r"(?i)torch|lightning|keras|tensorflow|transformers|trainer"
 _RUNS = re.compile(

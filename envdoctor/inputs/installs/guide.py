@@ -22,6 +22,7 @@ from envdoctor.inputs.installs.markdown import (
 from envdoctor.inputs.installs.scenarios import Step
 from envdoctor.inputs.installs.script import ScriptFacts
 from envdoctor.inputs.launch.script import JobFinder
+from envdoctor.inputs.projects import PROJECT_FILES
 from envdoctor.inputs.requirements import RequirementsReader, make_unreadable_install
 from envdoctor.inputs.shell.files import ScriptFiles
 from envdoctor.inputs.shell.state import SOME_TEXT, Word
@@ -176,6 +177,17 @@ class _GuideTracker(InstallTracker):
                 )
         else:
             super().add(call)
+            if [word.text for word in call.words[:2]] == ["conda", "activate"] and not (
+                self.steps or self.makes_venv
+            ):
+                self._read_own_environment(call)
+
+    def _read_own_environment(self, call: ShellCall) -> None:
+        """An environment that the guide never creates is the one that the repository's file of that name describes."""
+        for name in ("environment.yml", "environment.yaml"):
+            text = reread_text(self.files.find(name) or "")
+            if re.search(rf"(?m)^name: *{re.escape(call.words[-1].text)}\s*$", text):
+                self._read_conda_file(call, name, self._venv)
 
     def _create(self, venv: str) -> None:
         self._venv = venv or "environment"
@@ -258,21 +270,17 @@ class _GuideFiles(ScriptFiles):
         return posixpath.dirname(inner[0]) if len(inner) == 1 else full
 
     def is_lost(self, path: str) -> bool:
-        """The README installs a list that the repository has nowhere, and that no step brings."""
+        """The README installs a list or a project that the repository has nowhere, and that no step brings."""
         is_whole = (
             os.path.exists(os.path.join(self._root, ".git")) and os.path.dirname(self.path) == self._root
         )
-        if (
-            path != "requirements.txt"
-            or self.cwd != "."
-            or self.clones
-            or not is_whole
-            or self._is_made(path)
-        ):
+        names = {"requirements.txt": ["requirement*"], ".": [*PROJECT_FILES, ".gitmodules"]}.get(path)
+        # Without its own clone, the guide's text may have led the reader into another project.
+        may_exist = not self._has_cloned if path == "." else self._is_made(path)
+        if not (names and is_whole) or self.cwd != "." or self.clones or may_exist:
             return False
-        return not any(
-            glob.glob("*/" * depth + "requirement*", root_dir=self._root or ".") for depth in range(3)
-        )
+        patterns = ("*/" * depth + name for depth in range(3) for name in names)
+        return not any(glob.glob(each, root_dir=self._root or ".") for each in patterns)
 
     def _is_made(self, folder: str) -> bool:
         """Whether the repository or a clone has this file or folder, or the guide may make it."""

@@ -189,6 +189,8 @@ class InstallRequest:
         found = self.find_project(folder)
         if found is None and (url := self.files.find_submodule(folder)):
             return Install((parse_requirement(f"git+{url}@submodule", origin._replace(text="")),))
+        if found is None and named and self.files.is_lost(folder):
+            return self.reader.refuse("the repository has no setup.py or pyproject.toml", origin)
         if found is None:
             return (
                 Install((named,)) if named else make_unreadable_install("the project's requirements", origin)

@@ -13,8 +13,8 @@ from envdoctor.inputs.shell.state import SOME_TEXT, Word
 from envdoctor.inputs.shell.walk import ShellCall
 from envdoctor.inputs.shell.wrappers import PYTHON, Wrapper
 from envdoctor.knowledge.loader import load_matrix
-from envdoctor.model.facts import UNKNOWN
-from envdoctor.model.keys import Key
+from envdoctor.model.facts import UNKNOWN, Fact
+from envdoctor.model.keys import ARGUMENT, Key
 from envdoctor.model.script_keys import ScriptKey
 
 _SWITCHES = {
@@ -118,6 +118,7 @@ def apply_accelerate(given: Mapping[str, Setting], whole: bool, job: JobBuilder,
     found = read_config(given["config_file"], files) if "config_file" in given else {}
     options = {**{name.rpartition(".")[2]: setting for name, setting in found.items()}, **given}
     apply_accelerate_sharding(options, job, files)
+    _note_config_keys(found, job)
     if not (whole and (found or given.keys() & {"multi_gpu", "use_deepspeed", "use_fsdp"})):
         job.leave_unknown(*SHARDING)  # a saved default config may turn them on
     if (precision := options.get("mixed_precision")) and precision.text in ("bf16", "fp16", "fp8"):
@@ -127,6 +128,17 @@ def apply_accelerate(given: Mapping[str, Setting], whole: bool, job: JobBuilder,
     if (ids := options.get("gpu_ids")) and ids.text != "all":
         job.variables["CUDA_VISIBLE_DEVICES"] = ids
     _apply_machines(options, given, whole, bool(found), job)
+
+
+def _note_config_keys(found: Mapping[str, Setting], job: JobBuilder) -> None:
+    """The keys of accelerate's config that some or all of its releases refuse."""
+    if (place := found.get("compute_environment")) and place.text != "LOCAL_MACHINE":
+        return  # SageMaker's config has other keys.
+    table = load_matrix().section("launch")["checks"]["accelerate_config"]
+    for name, setting in found.items():
+        if "." not in name and name not in table["always"]:
+            key = ARGUMENT(f"accelerate_config.{name if name in table['sometimes'] else 'unknown'}")
+            job.values.setdefault(key, Fact(True, setting.origin))
 
 
 def _note_deepspeed_fields(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 from collections.abc import Iterator, Sequence
 
 from envdoctor.analysis.api.compatibility import ApiChecker, UseJudge, make_question, parse_call
@@ -142,10 +143,10 @@ class _Replacements:
         if mismatch.kind == "keyword":
             question = make_question(use)
             renamed = self._list_renames(use.name, [use.target, *use.others])
-            new = next(
-                (each for each in renamed if not self._judge.judge(question._replace(name=each))), None
-            )
-            new = new or self._find_similar(use, mismatch)
+            accepted = [each for each in renamed if not self._judge.judge(question._replace(name=each))]
+            # Several notices may point to one keyword, and not every one of them is a change of name.
+            closest = difflib.get_close_matches(use.name, accepted, n=1, cutoff=0)
+            new = closest[0] if closest else self._find_similar(use, mismatch)
             return f"write {new} in place of {use.name}" if new else ""
         if mismatch.kind not in ("name", "module") or not mismatch.owner.startswith(self._package.root):
             return ""
@@ -166,8 +167,6 @@ class _Replacements:
                     yield from [new] if old == name else [old] if new == name else []
 
     def _find_similar(self, use: CodeUse, mismatch: CodeMismatch) -> str | None:
-        import difflib
-
         entries = list(_list_related(self._judge, [use.target, *use.others]))
         entries += [IndexEntry(each.module, f"{each.key}.__init__") for each in entries]
         if any(use.name in each.tokens for each in entries):
