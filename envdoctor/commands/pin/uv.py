@@ -115,11 +115,10 @@ class Uv:
                 if (path := _write(folder, flag, lines)) != output:
                     command.append(f"--{flag}={path}")
             command += [*flags, f"--output-file={output}"]
-            environs = self._environs  # another thread may swap them
-            error = self._run_patiently(command, environs[0])
-            can_retry = environs[1:] and re.search(_INDEXES_DIFFER, " ".join((error or "").split()))
-            if can_retry and _run(command, environs[1]) is None:
-                error, self._environs = None, environs[::-1]
+            error = self._run_patiently(command, self._environs[0])
+            can_retry = self._environs[1:] and re.search(_INDEXES_DIFFER, " ".join((error or "").split()))
+            if can_retry and _run(command, self._environs[1]) is None:
+                error, self._environs = None, self._environs[::-1]
             if error is None:
                 return Path(output).read_text(encoding="utf-8")
         message = _shorten(error)

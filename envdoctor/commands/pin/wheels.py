@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import tomli
@@ -18,7 +17,7 @@ from envdoctor.knowledge.versions import public
 from envdoctor.resolve.corrections import Correction
 from envdoctor.resolve.neighbours import choose_nearest
 
-_PART, _PARTS_AT_ONCE = 24, 4
+_PART = 24
 
 
 class Offer(NamedTuple):
@@ -37,9 +36,7 @@ def _find_offers(uv: Uv, specifiers: Mapping[str, str], *flags: str) -> dict[str
     parts = (
         {name: specifiers[name] for name in names[at : at + _PART]} for at in range(0, len(names), _PART)
     )
-    with ThreadPoolExecutor(_PARTS_AT_ONCE) as pool:
-        found = list(pool.map(lambda part: _find_some_offers(uv, part, flags), parts))
-    return {name: offer for offers in found for name, offer in offers.items()}
+    return {name: offer for part in parts for name, offer in _find_some_offers(uv, part, flags).items()}
 
 
 def _find_some_offers(uv: Uv, specifiers: Mapping[str, str], flags: Sequence[str]) -> dict[str, Offer]:
