@@ -91,7 +91,7 @@ def list_added_lines(added: Sequence[Finding], *, verbose: bool) -> Iterator[str
         )
         for each in added
     ]
-    yield from _cap(rows, len(rows) if verbose else _SHOWN_ADDED)
+    yield from _cap(list(dict.fromkeys(rows)), len(rows) if verbose else _SHOWN_ADDED)
 
 
 def _cap(rows: list[str], most: int) -> list[str]:
