@@ -182,7 +182,8 @@ def score(case: Case, answer: str, counts: Counter[str]) -> Iterator[str]:
         elif real:
             counts["versions that uv installs and we leave open"] += 1
             differences.append(f"{name} is left open")
-    if (contents := list_contents(facts.installs, facts.packages, load_matrix())) is not None:
+    facts = facts._replace(contents=list_contents(facts.installs, facts.packages, load_matrix()))
+    if (contents := facts.may_install) is not None:
         counts["  whose whole content is taken as known"] += 1
         counts["  whose whole content is taken as known, but is not"] += bool(pins.keys() - contents)
         yield from (f"{name} is not foreseen" for name in sorted(pins.keys() - contents))

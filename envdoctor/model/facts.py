@@ -175,6 +175,13 @@ class UnstatedTarget(Unchecked):
     """A GPU, driver or Python version that the user did not name."""
 
 
+class Contents(NamedTuple):
+    """The packages that an install may bring, apart from what the `unknown` ones among them require."""
+
+    names: frozenset[str]
+    unknown: tuple[str, ...] = ()
+
+
 class Facts(NamedTuple):
     """One stack: an install (`packages`), or a request for one (`installs`, run in order on top)."""
 
@@ -184,7 +191,7 @@ class Facts(NamedTuple):
     # predicted: the packages of the matrix that `installs` would bring.
     completeness: Literal["all", "listing", "predicted", "partial"] = "partial"
     omitted: frozenset[str] = frozenset()  # never listed, as pip freeze never lists setuptools
-    may_install: frozenset[str] | None = None  # all that `installs` may bring; None if that is not known
+    contents: Contents | None = None  # of `installs`
     installs: tuple[Install, ...] = ()
     gpus: tuple[Gpu, ...] | None = None  # one entry per visible card
     values: Mapping[str, Fact] = {}  # python, driver, driver.cuda, gpu.*, host.*, env.* and model
@@ -198,6 +205,11 @@ class Facts(NamedTuple):
     is_offered: bool = False  # the README names its list of packages, if only for reference
     is_documented: bool = False  # the README shows how to train, so its jobs are the ones that people run
     is_aside: bool = False  # the README's install, with the repository's own jobs that it does not lead to
+
+    @property
+    def may_install(self) -> frozenset[str] | None:
+        """All that `installs` may bring. None if that is not known."""
+        return self.contents.names if self.contents and not self.contents.unknown else None
 
     @property
     def requirements(self) -> list[Requirement]:

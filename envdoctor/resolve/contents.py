@@ -7,14 +7,15 @@ import re
 from collections.abc import Mapping, Sequence
 
 from envdoctor.knowledge.loader import Matrix
-from envdoctor.model.facts import Install, Package
+from envdoctor.model.facts import Contents, Install, Package
 
 
 def list_contents(
     installs: Sequence[Install], packages: Mapping[str, Package], matrix: Matrix
-) -> frozenset[str] | None:
-    """None if the requirements of something that is asked for are not known."""
+) -> Contents | None:
+    """None if something that is asked for may bring anything, as an image or a project from git may."""
     brings, pending = matrix.section("full.brings"), list(packages)
+    unknown: dict[str, None] = {}
     for install in (install for install in installs if not install.uninstall):
         is_conda = install.installer == "conda"
         pending += matrix.policy["conda"]["brings"] if is_conda else ()
@@ -23,7 +24,9 @@ def list_contents(
             is_known = matrix.full_catalog(one.name) or all(node in brings for node in nodes)
             is_tool = is_conda and re.fullmatch(matrix.policy["conda"]["not_python"], one.name)
             if not (is_known or is_tool or one.is_expanded or (one.name and install.no_deps)):
-                return None
+                if one.url or not one.name:
+                    return None
+                unknown[one.name] = None
             if one.origin and "dockerfile" in one.origin.path.lower():  # its base image may hold anything
                 return None
             pending += nodes
@@ -35,7 +38,7 @@ def list_contents(
             pending += _list_brought(
                 node, package.version if package and package.basis != "guessed" else None, matrix
             )
-    return frozenset(node for node in seen if "[" not in node)
+    return Contents(frozenset(node for node in seen if "[" not in node), tuple(unknown))
 
 
 @functools.cache

@@ -296,6 +296,10 @@ class InstallStep:
                 & choices_of(candidates.catalogs[name].everything)
             )
         found = report_unsatisfiable(candidates, causes)
+        if may_fit_preview:
+            found = found._replace(
+                detail=f"{found.detail} uv may avoid this with a pre-release, and pip does not."
+            )
         is_known = all(self._source(name).is_known for name in found.subjects)
         is_certain = is_known and not (self._may_fit_older(found) or may_fit_preview)
         return found._replace(

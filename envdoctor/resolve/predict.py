@@ -137,14 +137,14 @@ class _Prediction:
             why = f"none was stated: unpinned versions are those for {self._platform.python}"
             unchecked.append(UnstatedTarget("Python", why))
         was_partial = given.packages and given.completeness != "all"
-        may_install = None
+        contents = None
         if given.code and not (was_partial or self._failed_step):
             from envdoctor.resolve.contents import list_contents
 
             present = {name: Package(name) for name in given.omitted} | self._packages
-            may_install = list_contents(given.installs, present, self._matrix)
+            contents = list_contents(given.installs, present, self._matrix)
         return given._replace(
-            may_install=may_install,
+            contents=contents,
             packages=dict(self._packages),
             completeness="partial"
             if was_partial or self._failed_step or self._has_unknown_limits or self._capped

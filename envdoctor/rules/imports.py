@@ -9,7 +9,7 @@ from envdoctor.knowledge import versions
 from envdoctor.knowledge.frameworks import load_packages
 from envdoctor.knowledge.imports import list_providers
 from envdoctor.knowledge.loader import load_matrix
-from envdoctor.model.facts import Facts, Location, Observation
+from envdoctor.model.facts import Contents, Facts, Location, Observation
 from envdoctor.model.keys import Key
 from envdoctor.wording import format_list
 
@@ -54,26 +54,36 @@ def may_keep_old_setuptools(facts: Facts) -> bool:
 
 def check_imports(facts: Facts) -> Iterator[Observation]:
     """One observation for all the missing packages. Those that only side scripts need give a warning."""
-    if not facts.code or facts.assumption or (facts.may_install is None and facts.completeness != "all"):
+    if not facts.code or facts.assumption or not (facts.contents or facts.completeness == "all"):
         return
+    code, unknown = facts.code, facts.contents.unknown if facts.contents else ()
+    if facts.contents and unknown:
+        if "torch" not in facts.contents.names:
+            return  # The whole stack then comes through an unknown package, such as the project's own.
+        facts = facts._replace(contents=Contents(facts.contents.names))
     # A notebook's host has its own packages.
     entries = {
-        path: file for path, file in facts.code.files.items() if file.required and not path.endswith(".ipynb")
+        path: file for path, file in code.files.items() if file.required and not path.endswith(".ipynb")
     }
     lacking = {
         path: found for path, file in entries.items() if (found := _list_missing(file.required, facts))
     }
     main = _select_main(entries, lacking, facts)
     missing = {name: place for path in reversed(main or lacking) for name, place in lacking[path].items()}
-    if names := sorted(missing):
+    # Any package may require a small helper, but few require a part of the training stack.
+    if names := sorted(name for name in missing if not unknown or name in load_matrix().policy["stack"]):
+        doubt = (
+            f"It could come only through {format_list(unknown, most=3)}, whose requirements are not known."
+        )
         yield Observation(
             "code-not-installed",
             f"The code imports {format_list(names, most=4)}, which "
             + ("the environment lacks" if facts.completeness == "all" else "nothing installs"),
             tuple(names),
             tuple(map(missing.__getitem__, names)),
+            doubt if unknown else "",
             fix=f"Add {format_list(names)} to the requirements.",
-            max_severity="error" if main and _is_whole(facts) else "warning",
+            max_severity="error" if main and _is_whole(facts) and not unknown else "warning",
         )
 
 

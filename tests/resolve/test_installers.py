@@ -96,7 +96,7 @@ def test_a_newer_pre_release_makes_a_guess_if_it_is_allowed():
 
 def list_names(words, installer="pip"):
     facts = predict(words, installer)
-    return list_contents(facts.installs, facts.packages, load_matrix())
+    return facts._replace(contents=list_contents(facts.installs, facts.packages, load_matrix())).may_install
 
 
 def test_the_content_of_an_install():

@@ -58,12 +58,18 @@ def test_a_library_that_cannot_load_matters_only_if_it_is_imported(check, code, 
         ("import einops", "", "You also need to install einops.", None),
         ("try:\n    import einops\nexcept ImportError:\n    pass", "", "", None),
         ("import einops", "some-unknown-package", "", None),
+        ("import peft", "some-unknown-package", "", "warning"),
+        ("import datasets", "some-unknown-package\nevaluate", "", None),
         ("import a_module_of_no_known_package", "", "", None),
     ],
 )
 def test_an_import_that_nothing_installs(check, code, pins, advice, expected):
     found = check(code, PINS + pins, advice=advice).get("code-not-installed")
     assert (found and found["severity"]) == expected
+
+
+def test_an_unknown_package_may_bring_the_whole_stack(check):
+    assert "code-not-installed" not in check("import peft, torch", "some-unknown-package")
 
 
 def test_a_package_that_only_a_side_script_needs_is_a_warning(check):
