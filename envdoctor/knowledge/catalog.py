@@ -96,10 +96,7 @@ class Catalog:
         self, release: Releases, extra: str, platform: Platform
     ) -> list[DeclaredRequirement]:
         """The requirements of one release, or of one of its extras."""
-        bit = 1 << platform.position
-        return [
-            row for row in self._by_extra.get(extra, ()) if row.declared_by & release and row.platforms & bit
-        ]
+        return _select_rows(self._by_extra.get(extra, ()), release, platform)
 
     def with_requirements(self, rows: Sequence[DeclaredRequirement]) -> "Catalog":
         return Catalog(self.name, {**self._table, "requirements": rows})
@@ -168,11 +165,10 @@ class Catalog:
     def _list_needs(
         self, position: int, platform: Platform, *, with_extras: bool = True
     ) -> tuple[Dependency, ...]:
-        release, platform_bit = release_at(position), 1 << platform.position
+        rows = self.requirements if with_extras else self.list_requirements([""])
         return tuple(
             Dependency(row.name, row.specifier, tuple(row.extras), row.for_extra)
-            for row in (self.requirements if with_extras else self.list_requirements([""]))
-            if row.declared_by & release and row.platforms & platform_bit
+            for row in _select_rows(rows, release_at(position), platform)
         )
 
     def build(self, position: int, arch: str = "x86_64") -> Build | None:
@@ -188,6 +184,13 @@ class Catalog:
             self.versions[first] if first == last else f"{self.versions[first]} to {self.versions[last]}"
             for first, last in runs(mask & self.everything)
         )
+
+
+def _select_rows(
+    rows: Sequence[DeclaredRequirement], release: Releases, platform: Platform
+) -> list[DeclaredRequirement]:
+    platform_bit = 1 << platform.position
+    return [row for row in rows if row.declared_by & release and row.platforms & platform_bit]
 
 
 def select_releases(released: list[str], specifier: str) -> Releases:

@@ -17,7 +17,7 @@ from envdoctor.knowledge.versions import public
 from envdoctor.resolve.corrections import Correction
 from envdoctor.resolve.neighbours import choose_nearest
 
-_PART = 24
+_NAMES_PER_RUN = 24
 
 
 class Offer(NamedTuple):
@@ -33,10 +33,12 @@ def _find_offers(uv: Uv, specifiers: Mapping[str, str], *flags: str) -> dict[str
     """The best release in each range. A package that has none is left out."""
     # uv stops at the first such package and must then start again, so a long list is asked in parts.
     names = sorted(specifiers)
-    parts = (
-        {name: specifiers[name] for name in names[at : at + _PART]} for at in range(0, len(names), _PART)
-    )
-    return {name: offer for part in parts for name, offer in _find_some_offers(uv, part, flags).items()}
+    offers: dict[str, Offer] = {}
+    for at in range(0, len(names), _NAMES_PER_RUN):
+        offers |= _find_some_offers(
+            uv, {name: specifiers[name] for name in names[at : at + _NAMES_PER_RUN]}, flags
+        )
+    return offers
 
 
 def _find_some_offers(uv: Uv, specifiers: Mapping[str, str], flags: Sequence[str]) -> dict[str, Offer]:

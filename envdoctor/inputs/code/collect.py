@@ -296,16 +296,15 @@ def _mark_patched(
 
 
 def _covers(patch: CodePatch, use: CodeUse, entries: Sequence[frozenset[str]]) -> bool:
-    """A patch counts if it runs in one process with the use, or if it is in that file and not after its import.
+    """A patch counts if an entry point reaches it, or if it is in the file of the use and not after its import.
 
-    `entries` has the files that each entry point may import.
+    `entries` has the files that each entry point may import. A package that rewrites another's classes counts only
+    where one of them has both files.
     """
     if not patch.location.line and use.kind in ("import", "attribute"):
         return False  # A package that rewrites another's classes changes only their arguments.
     if patch.location.path != use.location.path:
-        is_apart = not patch.location.line and any(use.location.path in files for files in entries)
-        is_apart = is_apart and not any(
-            {use.location.path, patch.location.path} <= files for files in entries
-        )
+        users = [] if patch.location.line else [files for files in entries if use.location.path in files]
+        is_apart = bool(users) and not any(patch.location.path in files for files in users)
         return patch.reach != "unreached" and not is_apart
     return use.kind != "import" or (patch.location.line or 0) <= (use.location.line or 0)

@@ -351,7 +351,7 @@ def test_a_module_s_name_that_the_index_lacks_gives_way_to_its_package(pin):
 
 
 def test_a_long_list_keeps_each_pin_that_the_index_has(pin, monkeypatch):
-    monkeypatch.setattr("envdoctor.commands.pin.wheels._PART", 2)
+    monkeypatch.setattr("envdoctor.commands.pin.wheels._NAMES_PER_RUN", 2)
     done = pin("gone==1.0\nhelper==9.0\nlost==1.0\npillow==9.0\nwandb==9.0", "import os")
     assert {"helper==9.0", "pillow==9.0", "wandb==9.0"} <= set(lines(done.out))
     assert "left out gone==1.0, lost==1.0" in done.err
