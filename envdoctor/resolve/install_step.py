@@ -101,14 +101,22 @@ class InstallStep:
         ]
 
     def _list_roots(self) -> dict[str, Choices]:
-        """Unless the installer is uv, going back further than the covered releases is reported as a conflict."""
-        roots: dict[str, Choices] = {}
-        for one in self._install.requirements:
-            if catalog := self._find_catalog(one.name):
-                asked = catalog.matching(one.specifier)
-                is_stack = one.name in self._matrix.policy["stack"] and self._install.installer != "uv"
-                asked = (asked & catalog.covered if is_stack and not pinned_version(one) else asked) or asked
-                roots[one.name] = roots.get(one.name, NO_CHOICE) | choices_of(asked)
+        """Going back beyond the covered releases counts as a conflict, unless uv does it or a pin is as old."""
+        stack, roots = self._matrix.policy["stack"], dict[str, Choices]()
+        known = [
+            (one, catalog) for one in self._install.requirements if (catalog := self._find_catalog(one.name))
+        ]
+        goes_back = self._install.installer == "uv" or any(
+            one.name in stack
+            and pinned_version(one)
+            and not catalog.matching(one.specifier) & catalog.covered
+            for one, catalog in known
+        )
+        for one, catalog in known:
+            asked = catalog.matching(one.specifier)
+            if one.name in stack and not (goes_back or pinned_version(one)):
+                asked = asked & catalog.covered or asked
+            roots[one.name] = roots.get(one.name, NO_CHOICE) | choices_of(asked)
         return roots
 
     def _collect_candidates(self) -> CandidateSet:

@@ -122,6 +122,11 @@ def test_withdrawn_releases_and_conflicts_around_the_stack(run, lines, severity)
     assert run(f"torch\n{lines}", "requirements.txt")[1].get("unsatisfiable") == severity
 
 
+def test_an_old_pin_gets_old_companions(run):
+    versions, findings = run("torch==1.13.1\nxformers", "requirements.txt", python_version="3.8")
+    assert (versions["xformers"], findings) == ("0.0.16", {})
+
+
 def test_a_later_step_outside_the_matrix_moves_numpy(run):
     got = run('uv pip install torch==2.9.1 "numpy<2"\nuv pip install opencv-python', python_version="3.12")[0]
     assert got["numpy"].startswith("2.")
