@@ -146,3 +146,10 @@ def test_a_command_that_is_commented_out_states_no_python(start, python):
 def test_the_files_that_unsloth_generates_are_not_the_user_s_code(check, folder, is_read):
     write({"requirements.txt": "trl==0.23.1\n", f"{folder}/old.py": "from trl import NoSuchTrainer\n"})
     assert ("code-missing-name" in check(".")) == is_read
+
+
+@pytest.mark.parametrize(("beside", "labels"), [("config.json", []), ("run.py", ["models/base/README.md"])])
+def test_the_card_of_a_downloaded_model_is_no_guide(beside, labels):
+    card = "---\nlicense: mit\n---\n" + block("pip install vllm")
+    write({"requirements.txt": "torch", "models/base/README.md": card, f"models/base/{beside}": "{}"})
+    assert [each.label for each in read_stacks(["."])] == ["requirements.txt", *labels]

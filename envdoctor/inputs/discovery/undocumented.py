@@ -16,6 +16,7 @@ from envdoctor.inputs.kinds import is_code
 from envdoctor.inputs.requirements import make_unreadable_install
 from envdoctor.knowledge.frameworks import load_packages
 from envdoctor.model.facts import Facts, Location, Requirement, Unchecked
+from envdoctor.wording import format_count
 
 _NOT_LED_TO = "the README does not lead there for training; name a file to check it"
 _NOT_MENTIONED, _NOT_REQUIRED = "the README does not mention", "the README does not require"
@@ -160,7 +161,7 @@ class _Rater:
             elif document.kind != "python" and os.path.realpath(document.path) not in self._recipes:
                 skipped.append(document.path)
         if skipped:
-            what = skipped[0] + (f" and {len(skipped) - 1} more files" if skipped[1:] else "")
+            what = skipped[0] + (f" and {format_count(len(skipped) - 1, 'more file')}" if skipped[1:] else "")
             yield Document("", "text", launch=Facts(unchecked=(Unchecked(what, _NOT_LED_TO),)))
 
     def list_other_training(self, files: dict[str, str]) -> Iterator[Document]:

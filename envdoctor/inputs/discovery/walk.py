@@ -114,9 +114,10 @@ def may_hold_facts(path: str) -> bool:
     if kind == "python":
         return may_launch(text, "python")
     if kind == "guide":
-        return may_install(text) and bool(
-            re.search(r"pip3? install|uv sync|conda |mamba |poetry |\.sh\b", text)
+        has_steps = may_install(text) and re.search(
+            r"pip3? install|uv sync|conda |mamba |poetry |\.sh\b", text
         )
+        return bool(has_steps) and not _is_model_card(path, text)
     if kind == "json":
         return is_snapshot(text)
     if kind is None:
@@ -124,3 +125,11 @@ def may_hold_facts(path: str) -> bool:
     if kind == "yaml":
         return is_conda_environment(text) or may_launch(text, "recipe") or is_manifest(text)
     return may_install(text) or may_launch(text)
+
+
+def _is_model_card(path: str, text: str) -> bool:
+    """It came with a downloaded or saved model, and its steps are for someone else's use of that model."""
+    folder = os.path.dirname(path)
+    configs = (os.path.join(folder, name) for name in ("config.json", "adapter_config.json"))
+    is_top = not folder or os.path.exists(os.path.join(folder, ".git"))
+    return text.startswith("---") and not is_top and any(map(os.path.exists, configs))
