@@ -16,7 +16,7 @@ class ScriptKey:
     CHANGED_LATER = "script.changed_later"  # the Python file changes the config after making it
     COMMAND = "script.command"  # its origin is the line of the script that starts the job
     EVERY_GPU = "script.every_gpu"  # one process starts for each visible GPU
-    FROM_CODE = "script.from_code"  # the flags that other calls of its code settle, and that it is not given
+    FROM_CODE = "script.from_code"  # the flags whose values come from another place than their names
     GENERATIONS = "script.generations"
     GPUS = "script.gpus"
     GROUPS_EACH_STEP = "script.groups_each_step"

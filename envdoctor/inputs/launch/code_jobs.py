@@ -99,10 +99,10 @@ class _CodeReader:
         if ScriptKey.CALL in job.values:
             if not (path := self._paths.get(os.path.normpath(job.origin.path))):
                 return None
-            users = [files for files in self.entries.values() if path in files] or [
-                frozenset(self._code.files)
-            ]
-            return self.entries.get(path) or frozenset[str]().union(*users)
+            users = frozenset[str]().union(*(files for files in self.entries.values() if path in files))
+            # Any file may be part of a training job that nothing starts. Inference beside it stands alone.
+            is_apart = self.entries and not job.is_training
+            return self.entries.get(path) or users or frozenset([path] if is_apart else self._code.files)
         if not _is_recipe(job):
             return frozenset() if ScriptKey.PROGRAM in job.values else None
         # Unless the code has a parser, a framework's own command reads the recipe.
@@ -142,7 +142,8 @@ class _CodeReader:
         }
         values = {**job.values, **still_open}
         if added := [key for key in still_open if FLAG.holds(key) and key not in job.values]:
-            values[ScriptKey.FROM_CODE] = Fact(" ".join(added))
+            earlier = values.get(ScriptKey.FROM_CODE, Fact("")).value
+            values[ScriptKey.FROM_CODE] = Fact(" ".join([str(earlier), *added]))
         if ScriptKey.COMMAND in values:
             values[ScriptKey.LEFT_OFF] = Fact(" ".join(self._list_left_off(values)))
         return self.add_models(job._replace(values=values), files)

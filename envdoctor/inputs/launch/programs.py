@@ -28,6 +28,7 @@ from envdoctor.model.script_keys import ScriptKey, expand_key
 
 _PROGRAMS = [program for framework in load_frameworks().values() for program in framework.programs]
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
+RECIPE_OPTIONS: tuple[str, ...] = ("config", "config_file", "config_path", "cfg", "recipe")
 _ACCELERATE_OPTIONS = re.compile(
     r"config_file|accelerate_config|num_processes|num_machines|machine_rank|main_process_\w+|gpu_ids|multi_gpu"
     r"|mixed_precision|use_deepspeed|use_fsdp|zero_stage|fsdp_version|offload_\w+_device|deepspeed_config_file"

@@ -1,4 +1,4 @@
-"""Literal arguments to trainer configs and to vllm's LLM, and the variables that a Python file sets."""
+"""The arguments of trainer configs and to vllm's LLM, and the variables that a Python file sets."""
 
 from __future__ import annotations
 
@@ -12,7 +12,15 @@ from collections.abc import Iterator
 from envdoctor.errors import InputError
 from envdoctor.inputs.launch import may_launch
 from envdoctor.inputs.launch.job_builder import JobBuilder, Setting
-from envdoctor.inputs.launch.programs import match_program, normalise_method, put_program
+from envdoctor.inputs.launch.lookups import Lookups
+from envdoctor.inputs.launch.programs import (
+    CONFIG_SUFFIXES,
+    RECIPE_OPTIONS,
+    apply_recipe,
+    match_program,
+    normalise_method,
+    put_program,
+)
 from envdoctor.inputs.launch.sharding import SHARDING
 from envdoctor.inputs.shell.files import ScriptFiles
 from envdoctor.inputs.shell.state import SOME_TEXT
@@ -21,8 +29,10 @@ from envdoctor.knowledge.frameworks import load_frameworks, load_packages
 from envdoctor.model.facts import Location, Unchecked
 from envdoctor.model.keys import ARGUMENT, FLAG, Key
 from envdoctor.model.script_keys import ScriptKey
+from envdoctor.redaction import is_secret_name
 
 _SETS_VARIABLE = re.compile(r"environ(?:\[[^\]]{1,200}\]\s*=|\.setdefault|\.update)")
+_LOOP = r"\.backward\(|optim\w*\.step\("
 _KEPT = 32  # a repository's many scripts start the same few programs
 # A Python program passes these to the model or the trainer, not to the config.
 _SET_IN_CODE = ("peft", "quantized", "attention", "resume", "multi_turn")
@@ -37,29 +47,37 @@ def read_python_jobs(text: str, files: ScriptFiles) -> list[JobBuilder]:
     """A file on its own, which any launcher may start."""
     outer = JobBuilder(Location(files.path))
     outer.leave_unknown(*SHARDING)
+    outer.open_flags()
     return _parse(text, files.path).list_jobs(outer)
 
 
 def read_started_python_jobs(path: str, text: str, outer: JobBuilder, files: ScriptFiles) -> list[JobBuilder]:
     """The jobs of a file that a script starts, given what the command line says."""
     frameworks, methods, is_worth_parsing = _skim(text)
+    jobs: list[JobBuilder] = []
     if is_worth_parsing:
         try:
             module = _parse(text, path)
         except InputError as error:
             files.unchecked.append(Unchecked(path, str(error)))
         else:
-            if jobs := module.list_jobs(outer):
-                return jobs
+            module.apply_default_recipe(outer, files)
             module.set_variables(outer)
-    if frameworks:
+            jobs = module.list_jobs(outer)
+    has_loop = bool(jobs and re.search(_LOOP, text))
+    if jobs and (any(job.get(Key.LAUNCH_ROLE) == "trainer" for job in jobs) or not (methods or has_loop)):
+        return jobs
+    # A script that trains beside an engine of its own is a training job too.
+    if frameworks := [each for each in frameworks if not (jobs and each.engine)]:
         outer.put(Key.LAUNCH_FRAMEWORK, min(frameworks, key=lambda each: each.engine).name)
-    if methods:
+    if methods or has_loop:
         outer.put(Key.LAUNCH_ROLE, "trainer")
     if len(methods) == 1:
         outer.put(Key.LAUNCH_METHOD, normalise_method(methods[0].lower()))
+    if jobs:
+        outer.put(ScriptKey.IMPLIED, True)
     outer.open_flags()
-    return [outer]
+    return [*jobs, outer]
 
 
 @functools.lru_cache(maxsize=_KEPT)
@@ -95,7 +113,7 @@ class _Module:
             for target in node.targets
         ]
         self.imported = dict(self._find_imports())
-        self.constants = self._find_constants()
+        self.aliases = self._find_aliases()
         self.calls = [node for node in self.nodes if isinstance(node, ast.Call)]
         self.variables = list(self._find_variables())
         classes = [program for each in load_frameworks().values() for program in each.config_classes]
@@ -121,8 +139,23 @@ class _Module:
             )
         ]
 
-    def _find_constants(self) -> dict[str, ast.Constant]:
-        """The names that are bound once, to a literal."""
+    @functools.cached_property
+    def lookups(self) -> Lookups:
+        stored = (ast.Attribute, ast.Subscript)
+        targets = [
+            each for each in self.nodes if isinstance(each, stored) and not isinstance(each.ctx, ast.Load)
+        ]
+        return Lookups(self.path, self.calls, self.aliases, targets)
+
+    def apply_default_recipe(self, command: JobBuilder, files: ScriptFiles) -> None:
+        for name in RECIPE_OPTIONS if command.flag(*RECIPE_OPTIONS) is None else ():
+            if (found := self.lookups.find_option(name, command)) and found.text.endswith(CONFIG_SUFFIXES):
+                options = dict(command.flags)
+                apply_recipe(found, command, files)
+                command.flags.update(options)
+
+    def _find_aliases(self) -> dict[str, ast.expr]:
+        """The names that are bound once."""
         bindings = Counter(
             node.arg if isinstance(node, ast.arg) else node.id
             for node in self.nodes
@@ -131,7 +164,7 @@ class _Module:
         return {
             target.id: value
             for target, value in self.assignments
-            if isinstance(target, ast.Name) and bindings[target.id] == 1 and isinstance(value, ast.Constant)
+            if isinstance(target, ast.Name) and bindings[target.id] == 1
         }
 
     def list_jobs(self, outer: JobBuilder) -> list[JobBuilder]:
@@ -158,8 +191,8 @@ class _Module:
         return ".".join([self.imported.get(node.id, node.id), *parts]) if isinstance(node, ast.Name) else ""
 
     def _read_setting(self, name: str, node: ast.expr) -> Setting:
-        value = self.constants.get(node.id, node) if isinstance(node, ast.Name) else node
-        text = SOME_TEXT
+        bound = self.aliases.get(node.id) if isinstance(node, ast.Name) else None
+        value, text = bound if isinstance(bound, ast.Constant) else node, SOME_TEXT
         if isinstance(value, ast.Constant):
             text = str(value.value)
         elif (dotted := self._resolve_name(value)).startswith("torch."):
@@ -216,16 +249,20 @@ class _Module:
         arguments = [(keyword.arg, keyword.value) for keyword in call.keywords]
         if program.takes_model and call.args:
             arguments.append(("model", call.args[0]))
+        looked_up = []
         for argument, value in arguments:
             if argument is None:
                 job.open_flags()
-            elif isinstance(value, ast.Attribute) and value.attr in outer.flags:  # as in lr=args.lr
-                job.flags[argument] = outer.flags[value.attr]
+                job.flags.update(self.lookups.list_section(value, outer))
+            elif not is_secret_name(argument) and (found := self.lookups.find(value, outer)):
+                job.flags[argument] = found
+                looked_up.append(FLAG(argument))
             else:
                 job.flags.update(self._read_settings(argument, value))
+        job.put(ScriptKey.FROM_CODE, " ".join(looked_up))
         self._apply_later_changes(call, job)
         if job.framework.launch.trainer_class or program.name == _PLAIN_TRAINER.name:
-            self._apply_model_code(job)
+            self._apply_model_code(job, outer)
         return job
 
     def _is_guarded(self, call: ast.Call) -> bool:
@@ -238,7 +275,8 @@ class _Module:
                 job.flags[target.attr] = self._read_setting(target.attr, value)._replace(text=SOME_TEXT)
                 job.put(ScriptKey.CHANGED_LATER, True)
 
-    def _apply_model_code(self, job: JobBuilder) -> None:
+    def _apply_model_code(self, job: JobBuilder, outer: JobBuilder) -> None:
+        loaders = []
         for call in self.calls:
             name = self._resolve_name(call.func)
             given = {keyword.arg: keyword.value for keyword in call.keywords}
@@ -250,16 +288,29 @@ class _Module:
                     settings = self._read_settings(argument, given[argument])
                     job.values.update({ARGUMENT(key): each.fact for key, each in settings})
             if model and (loads or trains):
-                setting = self._read_setting("model", model)
+                setting = self.lookups.find(model, outer) or self._read_setting("model", model)
                 if setting.text != SOME_TEXT:
                     job.model = job.model or setting
-            for option in given.keys() & _MODEL_OPTIONS if loads else ():
-                job.flags.setdefault(
-                    f"model_init_kwargs.{option}", self._read_setting(str(option), given[option])
-                )
+            loaders += [call] if loads else []
             if (key := _SETTING_OF_CALL.get(name.rpartition(".")[2])) and not self._is_guarded(call):
                 job.put(key, True)
             adapter = given.get("peft_config")
             if isinstance(adapter, ast.Call) and self._resolve_name(adapter.func).startswith("peft."):
                 job.put(Key.LAUNCH_PEFT, True)
+        for option in _MODEL_OPTIONS:
+            if found := self._read_model_option(option, loaders, outer):
+                job.flags.setdefault(f"model_init_kwargs.{option}", found)
         job.leave_unknown(*_SET_IN_CODE)
+
+    def _read_model_option(self, option: str, loaders: list[ast.Call], outer: JobBuilder) -> Setting | None:
+        """Under a condition, another call may load the model instead, as after a failure with FlashAttention."""
+        found = {
+            call: self.lookups.find(each.value, outer) or self._read_setting(option, each.value)
+            for call in loaders
+            for each in call.keywords
+            if each.arg == option
+        }
+        for call, setting in found.items():
+            is_shared = all(each in found and found[each].text == setting.text for each in loaders)
+            return setting if is_shared or not self._is_guarded(call) else setting._replace(text=SOME_TEXT)
+        return None

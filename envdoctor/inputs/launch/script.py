@@ -13,6 +13,7 @@ from envdoctor.inputs.launch.job_builder import JobBuilder, Setting
 from envdoctor.inputs.launch.launchers import apply_wrappers, strip_launcher
 from envdoctor.inputs.launch.programs import (
     CONFIG_SUFFIXES,
+    RECIPE_OPTIONS,
     apply_lm_eval,
     apply_program,
     apply_recipe,
@@ -32,7 +33,6 @@ MAX_JOBS = 1_000
 _TRAINS = re.compile(r"train|finetun|grpo|rloo|rlhf|(?<![a-z])(sft|dpo|ppo|kto|rl)(?![a-z])", re.IGNORECASE)
 _RUNS_MODEL = re.compile(r"Trainer\(|\.train\(\)|LLM\(|Engine[(.]|(sft|rlhf)_main\(|deepspeed\.initialize")
 _ENGINE_FLAGS = {"use_vllm", "deepspeed", "tensor_parallel_size", "learning_rate"}
-_RECIPE_OPTIONS: tuple[str, ...] = ("config", "config_file", "recipe")
 _SBATCH_NODES = re.compile(r"^#SBATCH +(?:--nodes[= ]|-N ?) *(\d{1,6})\s", re.MULTILINE)
 _SBATCH_GPUS = re.compile(
     r"^#SBATCH +(--gres[= ]gpu:|--gpus-per-node[= ])(?:[A-Za-z][\w.-]*:)?(\d{1,4})\s", re.MULTILINE
@@ -127,14 +127,14 @@ class JobFinder:
 
     def _read_users_program(self, words: Sequence[Word], job: JobBuilder) -> Iterator[JobBuilder]:
         name = words[0].text if words else ""
-        options, rest, _ = parse_program_arguments(words[1:], self.files.path)
+        options, rest, whole = parse_program_arguments(words[1:], self.files.path)
         launcher = job.get(Key.LAUNCH_LAUNCHER)
         shown = Setting("", os.path.basename(name), self.files.path, 0).origin.text
         job.origin = job.origin._replace(text=f"{launcher or ''} {shown}".strip())
         found = self.files.read_named(name if name.endswith(".py") else f"{name.replace('.', '/')}.py")
         trains = _RUNS_MODEL.search(found[1]) if found else _TRAINS.search(shown)
         is_job = launcher not in (None, "python") or trains or options.keys() & _ENGINE_FLAGS
-        named = {key: options[key] for key in _RECIPE_OPTIONS if key in options} | dict(
+        named = {key: options[key] for key in RECIPE_OPTIONS if key in options} | dict(
             zip([""], rest, strict=False)
         )
         option = next((key for key in named if named[key].text.endswith(CONFIG_SUFFIXES)), None)
@@ -149,12 +149,13 @@ class JobFinder:
         if not is_job:
             return  # data preparation and the like
         job.flags.update(options)
+        if not (found and whole):
+            job.open_flags()
         if found:
             from envdoctor.inputs.launch.python_file import read_started_python_jobs
 
             yield from read_started_python_jobs(*found, job, self.files)
         else:
-            job.open_flags()
             yield job
 
 
