@@ -47,6 +47,8 @@ def _unpair_files(code: Code, paths: set[str], roots: Container[str]) -> Code:
 class CodeAssigner:
     def __init__(self, inputs: CodeInputs, sources: Sequence[Placed]) -> None:
         self._changed = inputs.changed
+        self._changed_names = set(map(os.path.basename, inputs.changed or ()))
+        self._is_changed = functools.cache(self._compare_path)
         self._repository = repository = Repository(inputs.listed)
         self._named = [repository.open(path) for path in inputs.named]
         self._scripts = [
@@ -115,7 +117,7 @@ class CodeAssigner:
         """The training scripts that nothing launches, and the files that no entry point reaches."""
         collector, files = self._collector, self._repository.listed
         if self._changed is not None and pins not in self._affected:
-            changed = [file for file in files if os.path.realpath(file.path) in self._changed]
+            changed = [file for file in files if self._is_changed(file)]
             # Only a changed module makes it worth finding out who imports it.
             users = [] if all(map(collector.is_entry, changed)) else list(filter(self._reaches_change, files))
             files = list(dict.fromkeys(changed + users))
@@ -126,7 +128,12 @@ class CodeAssigner:
 
     def _reaches_change(self, file: PythonFile) -> bool:
         reached = self._collector.list_reached(file) if self._collector.is_entry(file) else ()
-        return any(os.path.realpath(each.path) in (self._changed or ()) for each in reached)
+        return any(map(self._is_changed, reached))
+
+    def _compare_path(self, file: PythonFile) -> bool:
+        """Resolving a path is slow, and only a link has another name than the file that it stands for."""
+        may_be = os.path.basename(file.path) in self._changed_names or os.path.islink(file.path)
+        return may_be and os.path.realpath(file.path) in (self._changed or ())
 
     def _list_launches(self, pins: str, facts: Facts) -> Iterator[CodeLaunch]:
         jobs = set(map(id, facts.jobs))

@@ -18,7 +18,8 @@ from envdoctor.inputs.text import reread_text
 _RUNS_COMMANDS = ("script", "makefile", "notebook", "guide", None)
 # These hold no facts of their own, but matter if another file names them.
 _PARTS = (".yaml", ".yml", ".json", ".txt", ".in", ".pip", ".sh", ".bash")
-_WORD_BREAKS = str.maketrans(dict.fromkeys("/\\=:,;\"'`()[]<>|&", " "))
+_BREAKS = b"/\\=:,;\"'`()[]<>|&"
+_WORD_BREAKS = bytes.maketrans(_BREAKS, b" " * len(_BREAKS))
 
 
 def read_changed(
@@ -106,18 +107,23 @@ def _may_give_stacks(path: str, text: str) -> bool:
     return kind != "python" and may_hold_facts(path)
 
 
+def _split_words(text: str) -> list[str]:
+    # str.translate is ten times slower on text that is not ASCII.
+    return text.encode(errors="replace").translate(_WORD_BREAKS).decode().split()
+
+
 def _find_users(changed: list[str], texts: dict[str, str]) -> set[str]:
     """The files that seem to name a changed one, directly or through others. `$NAME.json` may be any."""
     users: dict[str, list[str]] = {}
     for path, text in texts.items():
-        for word in set(text.translate(_WORD_BREAKS).split()):
+        for word in set(_split_words(text)):
             if "." in word:
                 name = word.rstrip("}").lstrip("-")  # as in ${CONFIG:-name.json}
                 users.setdefault(f".{name.rpartition('.')[2]}" if "$" in name else name, []).append(path)
     found: set[str] = set()
     pending = list(changed)
     for path in pending:
-        name = path.translate(_WORD_BREAKS).rpartition(" ")[2]
+        name = _split_words(path)[-1]
         new = {*users.pop(name, ()), *users.pop(os.path.splitext(name)[1], ())} - found
         found |= new
         pending += new
