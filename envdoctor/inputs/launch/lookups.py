@@ -93,6 +93,17 @@ class Lookups:
                 return self.find_option(keys[-1], command)
         return None
 
+    def choose(self, node: ast.expr, command: JobBuilder) -> ast.expr:
+        """Of `a if args.switch else b`, the side that the command selects."""
+        choice = self._follow(node)
+        if (
+            isinstance(choice, ast.IfExp)
+            and (test := self.find(choice.test, command))
+            and type(test.value) is bool
+        ):
+            return choice.body if test.value else choice.orelse
+        return node
+
     def find_option(self, name: str, command: JobBuilder) -> Setting | None:
         """The value of an option of the file's parser. A recipe or an abbreviation may replace its default."""
         spellings, default = self._options.get(name, ([], None))

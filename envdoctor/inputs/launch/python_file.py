@@ -203,6 +203,10 @@ class _Module:
             text = " ".join(self._read_setting(name, item).text for item in value.elts) or text
         return Setting(f"{name}=", text, self.path, node.lineno)
 
+    def _look_up(self, name: str, node: ast.expr, outer: JobBuilder) -> Setting:
+        node = self.lookups.choose(node, outer)
+        return self.lookups.find(node, outer) or self._read_setting(name, node)
+
     def _read_settings(self, name: str, node: ast.expr) -> Iterator[tuple[str, Setting]]:
         if not (isinstance(node, ast.Constant) and node.value is None):
             yield name, self._read_setting(name, node)
@@ -254,11 +258,11 @@ class _Module:
             if argument is None:
                 job.open_flags()
                 job.flags.update(self.lookups.list_section(value, outer))
-            elif not is_secret_name(argument) and (found := self.lookups.find(value, outer)):
-                job.flags[argument] = found
-                looked_up.append(FLAG(argument))
-            else:
-                job.flags.update(self._read_settings(argument, value))
+                continue
+            chosen = self.lookups.choose(value, outer)
+            found = None if is_secret_name(argument) else self.lookups.find(chosen, outer)
+            job.flags.update({argument: found} if found else self._read_settings(argument, chosen))
+            looked_up += [FLAG(argument)] if found or chosen is not value else []
         job.put(ScriptKey.FROM_CODE, " ".join(looked_up))
         self._apply_later_changes(call, job)
         if job.framework.launch.trainer_class or program.name == _PLAIN_TRAINER.name:
@@ -288,7 +292,7 @@ class _Module:
                     settings = self._read_settings(argument, given[argument])
                     job.values.update({ARGUMENT(key): each.fact for key, each in settings})
             if model and (loads or trains):
-                setting = self.lookups.find(model, outer) or self._read_setting("model", model)
+                setting = self._look_up("model", model, outer)
                 if setting.text != SOME_TEXT:
                     job.model = job.model or setting
             loaders += [call] if loads else []
@@ -305,7 +309,7 @@ class _Module:
     def _read_model_option(self, option: str, loaders: list[ast.Call], outer: JobBuilder) -> Setting | None:
         """Under a condition, another call may load the model instead, as after a failure with FlashAttention."""
         found = {
-            call: self.lookups.find(each.value, outer) or self._read_setting(option, each.value)
+            call: self._look_up(option, each.value, outer)
             for call in loaders
             for each in call.keywords
             if each.arg == option

@@ -19,6 +19,8 @@ sft:
 dpo:
   size: 2
 size: 3
+fast: true
+slow: false
 """
 WITH_RECIPE = "python train.py --config run.yaml"
 
@@ -38,6 +40,9 @@ def write_script(value, before=""):
         ('part["size"]', 'part = cfg["dpo"]', 2),
         ("steps", 'steps = cfg["train"]["steps"]', 4),
         ('cfg["size"]', "", 3),
+        ('2 if cfg["fast"] else 1', "", 2),
+        ("steps", 'steps = 2 if cfg.get("slow") else cfg["size"]', 3),
+        ('2 if cfg["other"] else 1', "", UNKNOWN),
         ('cfg["grpo"]["size"]', "", UNKNOWN),
         ('cfg[stage]["size"]', "", UNKNOWN),
         ('cfg["train"]["steps"] // ranks', "", UNKNOWN),
