@@ -167,3 +167,14 @@ def test_a_readme_may_leave_the_steps_to_that_of_a_subfolder():
     read("vendor/Dockerfile.old", "FROM python:3.11\nRUN pip install vllm")
     found = {stack.label: stack.is_unused for stack in read_stacks(["."])}
     assert found == {"train/README.md": False, "vendor/Dockerfile.old": True}
+
+
+def test_a_folded_block_for_another_accelerator_is_skipped():
+    folded = "<details><summary>For Ascend NPU users</summary>\n\n#### Step 2" + block("pip install vllm")
+    text = "## Install" + block("pip install trl") + folded + "</details>" + block("pip install peft")
+    assert summarise(read("README.md", text)) == [("trl | peft", None, False)]
+
+
+def test_a_step_above_the_install_section_runs_before_it():
+    text = "## Data" + block("pip install datasets") + "## Install" + block("pip install trl")
+    assert [each[0] for each in summarise(read("README.md", text))] == ["trl", "datasets | trl"]

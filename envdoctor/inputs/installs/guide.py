@@ -148,9 +148,10 @@ def _list_sequences(placed: list[_Placed]) -> Iterator[tuple[list[Step], int, st
     if not CORE_PACKAGES.isdisjoint(_list_names(main)):
         yield [step for _, step in main], main[0][0].line, ""
     for (section, _), part in parts.items():
-        # An option takes its place among the steps. Another section adds to the finished environment.
+        # An option takes its place among the steps. A later section adds to the finished environment.
         base = common if section == first.section else main
-        both = sorted(base + part, key=lambda each: each[0].line) if base is common else base + part
+        is_in_order = base is common or section < first.section
+        both = sorted(base + part, key=lambda each: each[0].line) if is_in_order else base + part
         is_added, line = not CORE_PACKAGES.isdisjoint(_list_names(base)), part[0][0].line
         if not (load_packages().keys() if is_added else CORE_PACKAGES).isdisjoint(_list_names(part)):
             yield [step for _, step in both], line, f"the optional step at line {line}" if is_added else ""

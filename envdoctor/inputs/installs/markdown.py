@@ -174,6 +174,8 @@ def _scan(text: str, is_rst: bool, command: re.Pattern[str]) -> Iterator[Snippet
     outline, in_fence, lead, remark, remark_line = _Outline(), False, ("", 0), "", 0
     for number, line, title_level in _split_lines(text, is_rst):
         code = _PROMPT.sub("", line, count=1)
+        if not in_fence and (tags := re.findall(r"<summary>(.*?)</summary>|</details>", line)):
+            outline.summary = tags[-1], number
         is_code = in_fence or line.startswith(("    ", "\t") + ("  ",) * is_rst) or _BARE_COMMAND.match(line)
         if _FENCE.match(line):
             in_fence, remark = not in_fence, ""
@@ -223,6 +225,7 @@ class _Outline:
         self._section, self._is_install = 0, False
         self._last_line = 0  # of a command
         self.task: Task = ""
+        self.summary: _Text = "", 0  # the title of the <details> block that the line is in
 
     def enter(self, level: int, title: str, line: int) -> None:
         self._titles = [*(each for each in self._titles if each[0] < level), (level, title, line)]
@@ -241,7 +244,7 @@ class _Outline:
     def place(self, code: str, line: int, lead: _Text, remarks: list[_Text]) -> Iterator[Snippet]:
         """Leaves out a command that is meant for another kind of machine."""
         titles = [(text, number) for _, text, number in self._titles]
-        for text, _ in (*titles, lead, *remarks):
+        for text, _ in (*titles, self.summary, lead, *remarks):
             is_other = re.search(_OTHER_SYSTEM, text) or names_other_accelerator(text)
             is_ours = r"(?i)linux|\bnot\b" + ("" if "Windows" in text else "|nvidia|cuda")
             if is_other and not re.search(is_ours, text):
