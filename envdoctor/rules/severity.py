@@ -9,7 +9,7 @@ from envdoctor.knowledge.loader import Matrix
 from envdoctor.knowledge.rule import Rule, fill_title
 from envdoctor.model.facts import Fact, Location, Observation, Package, Severity
 from envdoctor.model.findings import SEVERITIES, Finding, least_severe
-from envdoctor.model.keys import DRIVER, GPU, SUPPORT_KEYS, Key
+from envdoctor.model.keys import BUILD_KEYS, DRIVER, GPU, SUPPORT_KEYS, Key
 from envdoctor.model.script_keys import ScriptKey
 from envdoctor.rules.advice import advise
 from envdoctor.rules.builds import is_source_build
@@ -142,6 +142,8 @@ def _describe_doubt(rule: Rule, context: Context, matrix: Matrix) -> str:
             return f"a model of the architecture that its name suggests ({_value_of(Key.MODEL_ARCHITECTURE, context)})"
         if isinstance(test, PackageTest):
             name, has_range = test.name, bool(test.specifier)
+        elif test.name in BUILD_KEYS and _is_guessed(name := test.name.partition(".")[0], context):
+            has_range = True  # The build follows from the release.
         elif test.name in SUPPORT_KEYS:
             name, has_range = SUPPORT_KEYS[test.name], True
         else:
@@ -159,6 +161,10 @@ def _describe_doubt(rule: Rule, context: Context, matrix: Matrix) -> str:
         elif (catalog := matrix.catalog(name)) and has_range and catalog.is_newer(package.version or ""):
             return f"the fault still in {name} {package.version}, which is newer than the matrix"
     return ""
+
+
+def _is_guessed(name: str, context: Context) -> bool:
+    return name in context.facts.packages and context.facts.packages[name].basis == "guessed"
 
 
 def _is_left_off(rule: Rule, context: Context) -> bool:

@@ -153,3 +153,24 @@ def test_the_card_of_a_downloaded_model_is_no_guide(beside, labels):
     card = "---\nlicense: mit\n---\n" + block("pip install vllm")
     write({"requirements.txt": "torch", "models/base/README.md": card, f"models/base/{beside}": "{}"})
     assert [each.label for each in read_stacks(["."])] == ["requirements.txt", *labels]
+
+
+@pytest.mark.parametrize(("others", "severity"), [({}, "error"), ({"requirements.txt": "torch"}, "note")])
+def test_the_only_install_script_is_the_one_that_readers_run(check, others, severity):
+    write(
+        {
+            "README.md": block("torchrun train.py"),
+            "train.py": "",
+            "install.sh": "pip install flash-attn",
+            **others,
+        }
+    )
+    assert check(".")["build-without-torch"] == severity
+
+
+@pytest.mark.parametrize(("place", "is_error"), [("on SageMaker", False), ("on your GPU", True)])
+def test_a_training_service_brings_its_own_torch(check, place, is_error):
+    script = "import transformers\ntransformers.AutoModel.from_pretrained(name, load_in_4bit=True)\nloss.backward()"
+    pins = "bitsandbytes==0.47.0\ntransformers==4.55.2\naccelerate"
+    write({"README.md": f"It runs {place}.", "code/train.py": script, "code/requirements.txt": pins})
+    assert (check(".")["bitsandbytes-no-binary-for-cuda"] == "error") == is_error

@@ -21,6 +21,7 @@ from envdoctor.wording import format_count
 _NOT_LED_TO = "the README does not lead there for training; name a file to check it"
 _NOT_MENTIONED, _NOT_REQUIRED = "the README does not mention", "the README does not require"
 _OTHER_WAYS = r"(?i)\b(uv|conda|docker|colab|kaggle|module load)\b|(install|安装).*(torch|flash)"
+_TRAINING_SERVICES = r"(?i)sagemaker|vertex ai|azure ?(ml|machine learning)"
 _PACKAGE_FILES = ("requirements", "project", "lock", "pipfile", "yaml")
 
 
@@ -212,13 +213,15 @@ class _Rater:
             return _assume(document, _NOT_MENTIONED, True)
         if self._is_second_list(name, document) and not (self._has_training and os.sep in name):
             return _assume(document, _NOT_REQUIRED, False)
+        if self._is_for_service(name, document):
+            document = _install_after(document, "the image of the training service")
         if not (self._has_install or self._has_training or is_stray) or document.report:
             return document
         if document.launch.jobs or not (document.stacks or document.mistakes):
             is_led_to = name in manual.named and os.path.realpath(document.path) not in self._recipes
             return document if is_led_to or self._may_be_main_job(document) else None
         if document.kind == "project" and os.sep not in name and manual.installs_by_name:
-            return self._mark_extras(_mark_published(document))
+            return self._mark_extras(_install_after(document, "the published form of the project"))
         if self._is_installed(name, document):
             if is_stray and self._is_framework:  # A fork keeps the framework's manual.
                 return _assume(document, _NOT_MENTIONED, False)
@@ -235,6 +238,15 @@ class _Rater:
         if self._has_training and os.sep in name:
             return None
         return _assume(document, _NOT_MENTIONED, True)
+
+    def _is_for_service(self, name: str, document: Document) -> bool:
+        """A service installs the list that is uploaded with the script, in an image that has torch already."""
+        return (
+            document.kind == "requirements"
+            and os.sep in name
+            and re.search(_TRAINING_SERVICES, self._manual.text) is not None
+            and all("torch" not in find_core_requests(each) for each in document.stacks)
+        )
 
     def _is_installed(self, name: str, document: Document) -> bool:
         """Whether a reader who wants to train installs from this file."""
@@ -260,7 +272,16 @@ class _Rater:
     def _list_package_files(self, name: str, document: Document) -> list[str]:
         """The file itself, or those that a guide or a script installs and that are judged only as part of it."""
         replaced = [os.path.relpath(path, self._root or ".") for path in document.stands_for]
-        return [name] if document.kind in _PACKAGE_FILES else replaced
+        is_only_script = document.kind in ("script", "makefile") and self._lists == [name]
+        return [name] if document.kind in _PACKAGE_FILES or is_only_script else replaced
+
+    @functools.cached_property
+    def _lists(self) -> list[str]:
+        """The files that install packages."""
+        documents = self._documents.items()
+        return [
+            name for name, each in documents if each.stacks or (each.is_unread and each.kind == "dockerfile")
+        ]
 
     def _is_second_list(self, name: str, document: Document) -> bool:
         """The README names no install, and a reader would rather take another list of packages."""
@@ -306,14 +327,9 @@ class _Rater:
 
     def _is_only_way(self, name: str) -> bool:
         """The README trains but says nothing of an install, and this is the one list of packages."""
-        lists = [
-            path
-            for path, each in self._documents.items()
-            if each.stacks or (each.is_unread and each.kind == "dockerfile")
-        ]
         return (
             self._has_training
-            and lists == [name] == ["requirements.txt"]
+            and self._lists == [name] == ["requirements.txt"]
             and not re.search(_OTHER_WAYS, self._manual.text)
         )
 
@@ -385,9 +401,9 @@ def _install_with_pip(document: Document) -> Document:
     return document._replace(stacks=(stack._replace(installs=installs),)) if is_whole else document
 
 
-def _mark_published(project: Document) -> Document:
-    """The README installs a published form of the project, whose requirements may differ from those here."""
-    published = make_unreadable_install("the published form of the project", Location(project.path))
-    return project._replace(
-        stacks=tuple(each._replace(installs=(published, *each.installs)) for each in project.stacks)
+def _install_after(document: Document, what: str) -> Document:
+    """`what` has unknown packages, so the versions that the document leaves open are unknown too."""
+    earlier = make_unreadable_install(what, Location(document.path))
+    return document._replace(
+        stacks=tuple(each._replace(installs=(earlier, *each.installs)) for each in document.stacks)
     )
