@@ -77,8 +77,10 @@ def _join(group: list[Finding], too_new: Move | None) -> Finding:
         also=tuple(rules)[1:],
         pins=first.pins if all(finding.pins == first.pins for finding in group) else (),
     )
-    if not too_new or not joined.also:
+    if not too_new or not (joined.also or any(each.cause != first.cause for each in group)):
         return joined._replace(message=f"{first.message} (and {len(group) - 1} more like it)")
     cause = f"A fresh install gets {too_new.name} {too_new.old}, which is too new for this stack"
     message = f"{cause} ({format_count(len(group), 'fault')}, -v lists them)"
-    return joined._replace(message=message, cause=f"{first.message}.", trigger="")
+    # Advice for the first fault alone would name a release that leaves the others.
+    fix = first.fix if all(each.fix == first.fix for each in group) else ""
+    return joined._replace(message=message, cause=f"{first.message}.", fix=fix, trigger="")

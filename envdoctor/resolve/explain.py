@@ -106,7 +106,7 @@ def _describe_reason(candidates: CandidateSet, reason: Reason, involved: Sequenc
 def _describe_requirement(candidates: CandidateSet, owner: str, name: str, joined: Terms) -> str:
     if owner in candidates.fixed:
         ranges = [need.specifier for need in candidates.fixed[owner].needs or () if need.name == name]
-        return f"{owner} {candidates.fixed[owner].version} requires {name}{ranges[0]}"
+        return f"{owner} {candidates.fixed[owner].version or '(unknown version)'} requires {name}{ranges[0]}"
     releases, platform_bit = releases_of(joined[owner]), 1 << candidates.platform.position
     rows = [row for row in candidates.catalogs[owner].requirements if row.name == name]
     rows = [row for row in rows if row.declared_by & releases and row.platforms & platform_bit]

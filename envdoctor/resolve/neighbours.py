@@ -96,6 +96,8 @@ class _StatedVersions:
         allowed = catalog.installable(self._platform) & ~(catalog.yanked | catalog.prereleases)
         for specifier in self._list_asked(name).values():
             allowed &= catalog.matching(specifier)
+        if name in self._matrix.policy["uninstallable"]["unbuildable"]:
+            allowed &= ~catalog.unread  # only assumed to have a wheel
         allowed = allowed & ~catalog.source_only or allowed
         if released := catalog.dates[catalog.nearest(self.pins[name])]:
             allowed = allowed & ~find_much_older(catalog, released) or allowed

@@ -171,19 +171,20 @@ class Planner:
         return Fixer(findings, installed, self._matrix, ignored)
 
     def _improve(self, number: int) -> None:
-        self._repair_versions(number)
-        installed, report = self._check(number, self._moves)
-        if installed.assumption or not any(
+        """Adding a missing package comes first, as a release that does not need it may be far older."""
+        before, (installed, report) = self._moves, self._check(number, self._moves)
+        if not installed.assumption and any(
             each.rule == "code-needs-release" or list_absent_helpers(each, self._matrix)
             for each in _list_problems(report)
         ):
-            return
-        # A new line asks for the newest release, so it is judged only after its version has been repaired.
-        before, fixer = self._moves, self._make_fixer(number, report.findings, installed)
-        self._moves = self._try_repair(number, fixer.repair_imports()).moves
-        self._repair_versions(number)
-        if not self._compare(before, self._moves).is_better:
+            # A new line asks for the newest release, so it is judged only after its version has been repaired.
+            fixer = self._make_fixer(number, report.findings, installed)
+            self._moves = self._try_repair(number, fixer.repair_imports()).moves
+            self._repair_versions(number)
+            if self._compare(before, self._moves).is_better:
+                return
             self._moves = before
+        self._repair_versions(number)
 
     def _repair_versions(self, number: int) -> None:
         installed, report = self._check(number, self._moves)
@@ -311,9 +312,11 @@ class Planner:
             pair = self._check(number, {})[1], self._check(number, self._moves)[1]
             fixes |= {(finding.rule, finding.message): None for finding in list_fixed(*pair)}
             adds |= {_identify(finding): finding for finding in list_added(*pair)}
-            adds |= {
-                finding: finding for finding in self._lost.get(self._make_state(number, self._moves), ())
-            }
+            lost, had = (
+                self._lost.get(self._make_state(number, self._moves), ()),
+                self._check(number, {})[0].packages,
+            )
+            adds |= {finding: finding for finding in lost if finding.subjects[0] in had}
             moves |= self._list_moves(number)
         plan, stack = FixPlan(fixes=tuple(fixes), adds=tuple(adds.values())), self._stacks[numbers[0]]
         if stack.installs or self._find_lock(numbers[0]):

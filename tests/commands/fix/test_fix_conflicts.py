@@ -100,7 +100,9 @@ def test_a_line_that_no_installer_accepts_is_corrected(envdoctor, before, after)
     assert Path("requirements.txt").read_text() == f"{after}\ntransformers==4.49.0\n"
 
 
-@pytest.mark.parametrize("line", ["torch==2.6.0+cu118", "detectron2"])
+@pytest.mark.parametrize(
+    "line", ["torch==2.6.0+cu118", "detectron2", "tokenizers==0.10.3\ntransformers==4.12.5"]
+)
 def test_a_line_stays_if_the_job_may_need_what_it_names(envdoctor, line):
     Path("requirements.txt").write_text(f"{line}\n")
     Path("setup.sh").write_text("pip install -r requirements.txt\n")
@@ -112,3 +114,34 @@ def test_a_companion_does_not_go_back_by_years(envdoctor):
     Path("requirements.txt").write_text("torch==2.1.0\ntorchaudio==0.12.1\n")
     envdoctor("check", "requirements.txt", "--python-version=3.11", "--fix")
     assert "torchaudio==2.1.0\n" in Path("requirements.txt").read_text()
+
+
+def test_a_missing_helper_is_added_before_any_version_moves(envdoctor):
+    pins = "torch==2.4.1\ntransformers==4.40.0\ntrl==0.8.6\naccelerate==0.29.3\n"
+    Path("requirements.txt").write_text(pins)
+    Path("README.md").write_text(
+        "```sh\npython -m venv v\npip install -r requirements.txt\npython train.py\n```\n"
+    )
+    Path("train.py").write_text("from trl import SFTTrainer\nSFTTrainer(model).train()\n")
+    assert "trl-needs-rich" in envdoctor("check", ".", "--python-version=3.10").out
+    assert envdoctor("check", ".", "--python-version=3.10", "--fix").status == 0
+    assert Path("requirements.txt").read_text().split() == [*pins.split(), "rich"]
+
+
+def test_a_package_that_is_added_loses_no_feature(envdoctor):
+    Path("requirements.txt").write_text("torch\ntransformers\n")
+    Path("README.md").write_text("```sh\npip install -r requirements.txt\npython train.py\n```\n")
+    Path("train.py").write_text(
+        "from trl import PPOTrainer\nPPOTrainer(config, model, optimizer=o).train()\n"
+    )
+    report = envdoctor("check", ".").out
+    assert "add ==0." in report and "lost-feature" not in report
+
+
+def test_an_entry_for_several_faults_has_no_advice_that_fixes_only_one(envdoctor):
+    Path("requirements.txt").write_text("torch\naccelerate\ntransformers\n")
+    Path("train.py").write_text(
+        "import transformers as t\na = t.TrainingArguments(warmup_ratio=0.1)\nt.Trainer(args=a, tokenizer=x).train()\n"
+    )
+    report = envdoctor("check", ".").out
+    assert "too new for this stack (2 faults" in report and "<=5.14.1" not in report
