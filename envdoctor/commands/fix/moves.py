@@ -8,6 +8,7 @@ from envdoctor.editing.moves import can_edit
 from envdoctor.inputs.kinds import classify_name
 from envdoctor.knowledge import versions
 from envdoctor.knowledge.catalog import Platform
+from envdoctor.knowledge.indexes import TORCH_PACKAGES
 from envdoctor.knowledge.loader import Matrix
 from envdoctor.knowledge.markers import applies
 from envdoctor.model.facts import Facts, Install, Location, Package, Requirement
@@ -72,9 +73,22 @@ def _place_pin(pin: Requirement, step: int, facts: Facts, installed: Facts, matr
             is_replaced = number < step and (specifier == one.specifier or is_indirect)
             is_asked |= not is_replaced and (one in install.requirements or bool(pinned_version(one)))
     if not is_asked:
-        anchor = _find_anchor(facts.installs[step], matrix)
-        specifier = _drop_known_build(pin.specifier, "", facts.installs[step])
+        install = _find_serving_install(pin.name, step, facts.installs)
+        anchor, specifier = _find_anchor(install, matrix), _drop_known_build(pin.specifier, "", install)
         yield move._replace(specifier=specifier, location=anchor.origin, after=anchor.name)
+
+
+def _find_serving_install(name: str, step: int, installs: Sequence[Install]) -> Install:
+    """A step that asks only PyTorch's index would not find most releases of other packages."""
+    if name in TORCH_PACKAGES or not find_index_build([installs[step].main_index]):
+        return installs[step]
+    serving = (
+        each
+        for each in reversed(installs)
+        if each.requirements and each.installer != "conda" and not (each.uninstall or each.no_deps)
+        if not find_index_build([each.main_index])
+    )
+    return next(serving, installs[step])
 
 
 def _place_name(name: str, pin: Requirement, facts: Facts) -> Iterator[Move]:

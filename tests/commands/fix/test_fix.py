@@ -223,3 +223,16 @@ def test_a_new_pin_in_setup_py_goes_to_the_list_that_is_installed(envdoctor):
     text = Path("setup.py").read_text()
     assert text.startswith(table.replace("0.7.3", "0.7.2"))
     assert '\n    "transformers==4.' in text
+
+
+def test_a_new_pin_does_not_join_a_command_that_asks_only_pytorch_s_index(envdoctor):
+    torch = "pip install torch==2.2.0 --index-url https://download.pytorch.org/whl/cu121"
+    files = {
+        "README.md": f"# Install\n```\n{torch}\npip install -r requirements.txt\npython train.py\n```\n",
+        "requirements.txt": "tqdm\n",
+        "train.py": "import torch, einops\n",
+    }
+    write(files)
+    assert envdoctor("check", ".", *TARGET, "--fix").status == 0
+    assert Path("README.md").read_text() == files["README.md"]
+    assert "einops" in Path("requirements.txt").read_text().split()
