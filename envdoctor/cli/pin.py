@@ -91,8 +91,8 @@ def run(args: argparse.Namespace) -> int:
     pins = run_pin(
         args.requirements, args.files, config, python=args.python, offline=args.offline, upgrade=args.upgrade
     )
-    read = {os.path.realpath(each.path) for each in pins.request.statements if not each.is_constraint}
-    in_place = old and os.path.realpath(output) in read
+    read = {each.path for each in pins.request.statements if not each.is_constraint}
+    in_place = old and os.path.realpath(output) in map(os.path.realpath, read)
     changes = _edit(pins, args, output) if in_place else _write(pins, args, output, old)
     sys.stderr.write(changes + render_warnings(pins))
     return 0

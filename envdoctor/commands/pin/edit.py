@@ -36,18 +36,18 @@ class PinEditor:
     def __init__(self, path: str, pins: Pins, hashes: Mapping[str, Sequence[str]]) -> None:
         self._path, self._pins, self._hashes = path, pins, hashes
         self._statements = read_statements(path)
-        self._files = {
-            os.path.realpath(each): EditedFile(each) for each in {s.path for s in self._statements}
-        }
+        self._real_paths = {each: os.path.realpath(each) for each in {s.path for s in self._statements}}
+        self._files = {real: EditedFile(each) for each, real in self._real_paths.items()}
         self._top = self._files.setdefault(os.path.realpath(path), EditedFile(path))
         own = {*read_document(path).uses, *self._files}
         self._new = [line for line in list_passed_lines(pins) if os.path.realpath(line[2]) not in own]
+        self._names = pins.request.names
         self._settled: set[str] = set()  # the packages that need no new line
 
     def apply(self, header: Sequence[str]) -> dict[str, EditedFile]:
         """The files that changed, by path. A file that has our header gets the new one."""
         for statement in self._statements:
-            file, requirement = self._files[os.path.realpath(statement.path)], statement.requirement
+            file, requirement = self._files[self._real_paths[statement.path]], statement.requirement
             if requirement is None:
                 # Only the index of another build of torch is ever left out of the options.
                 if (options := {*list_file_options(statement)}) and options.isdisjoint(self._pins.options):
@@ -68,9 +68,7 @@ class PinEditor:
         pins, name = self._pins, requirement.name
         package = pins.request.existing.get(name)
         if statement.is_constraint:  # a constraint is a hard limit, so it already fits
-            if pinned_version(requirement) and not (
-                self._hashes or name in pins.why or name in pins.request.names
-            ):
+            if pinned_version(requirement) and not (self._hashes or name in pins.why or name in self._names):
                 self._settled.add(name)
         elif pins.request.is_replaced(requirement):
             file.replace(statement.first, statement.last, f"# {statement.text}{statement.comment}")

@@ -82,16 +82,17 @@ def list_unpinned(pins: Pins) -> list[Requirement]:
         for name in sorted(pins.freed - {one.name for one in request.wanted})
     )
     lines = [one for one in (*request.wanted, *freed) if one.name not in pins.versions and not pins.complete]
-    return [*lines, *(limit for limit in request.limits if limit.name in {one.name for one in lines})]
+    names = {one.name for one in lines}
+    return [*lines, *(limit for limit in request.limits if limit.name in names)]
 
 
 def list_passed_lines(pins: Pins) -> Iterator[tuple[str, str, str]]:
     """The lines that `pin` does not resolve, each with its package's name and the file that it came from."""
-    request = pins.request
+    request, names = pins.request, pins.request.names
     places = {one.origin[:2] for one in request.verbatim if one.origin}
     for statement in request.statements:
         if (one := statement.requirement) and not (statement.is_constraint or request.is_replaced(one)):
-            if (statement.path, statement.first) in places or one.name not in request.names:
+            if (statement.path, statement.first) in places or one.name not in names:
                 yield statement.text, one.name, statement.path
     written = {(statement.path, statement.first) for statement in request.statements}
     others = (one for one in request.verbatim if not (one.origin and one.origin[:2] in written))
