@@ -27,6 +27,7 @@ from envdoctor.redaction import redact
 from envdoctor.report.escape import printable
 from envdoctor.report.phrases import format_location
 from envdoctor.resolve.candidates import pinned_version
+from envdoctor.wording import format_list
 
 
 def _format_comment(text: str) -> str:
@@ -109,14 +110,20 @@ def render_requirements(
 
 
 def _list_corrections(pins: Pins) -> Iterator[str]:
-    """One line for each reason."""
-    groups: dict[tuple[str, str], list[str]] = {}
+    """One line for each reason. A line of the user's is named once, however many requirements it became."""
+    groups: dict[tuple[str, str], dict[str, dict[str, None]]] = {}
     for old, new, why, _ in pins.request.corrections:
         verb = "changed" if old and new else "added" if new else "left out"
-        sides = [one.name if one.url and one.name else format_requirement(one) for one in (old, new) if one]
-        groups.setdefault((verb, why), []).append(hide_credentials(" to ".join(dict.fromkeys(sides))))
+        first, *results = dict.fromkeys(_quote(one) for one in (old, new) if one)
+        groups.setdefault((verb, why), {}).setdefault(first, {}).update(dict.fromkeys(results))
     for (verb, why), lines in groups.items():
-        yield f"{verb} {', '.join(dict.fromkeys(lines))}: {why}"
+        parts = [f"{old} to {format_list(new, most=len(new))}" if new else old for old, new in lines.items()]
+        yield f"{verb} {('; ' if any(lines.values()) else ', ').join(parts)}: {why}"
+
+
+def _quote(one: Requirement) -> str:
+    text = hide_credentials(one.name if one.url and one.name else format_requirement(one))
+    return f"`{text}`" if re.search(r"[\s;]|,(?![<>=!~])", text) else text
 
 
 def render_warnings(pins: Pins) -> str:

@@ -91,12 +91,14 @@ class Locker:
         exact |= {name: f"=={version}" for name, version in own.items()}
         roots = self._list_roots(unbuilt, names)
         excludes = [*unbuilt, *(name for name, package in request.existing.items() if package.url)]
-        files = self._make_files(excludes, {**plan.versions, **kept, **own, **locked})
+        files = self._make_files(
+            excludes, {**plan.versions, **kept, **self._choices.versions, **own, **locked}
+        )
         cutoffs, undated = self._choose_dates(plan, kept)
         if request.last_change:
             self._choices.avoid_old_sources(self._make_flags(cutoffs[0], undated))
         moved = {
-            name: f"the index has no {name} {version} for this target"
+            name: f"the index has no wheel of {name} {version} for this target"
             for name, version in stated.items()
             if own.get(name) != version
         }

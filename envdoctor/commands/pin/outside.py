@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from envdoctor.commands.pin.plan import Plan
 from envdoctor.commands.pin.types import PinRequest
 from envdoctor.knowledge.expressions import PackageTest, list_tests
 from envdoctor.knowledge.loader import Matrix
-from envdoctor.knowledge.versions import satisfies
+from envdoctor.knowledge.versions import satisfies, specifier_set
 from envdoctor.model.facts import Package, Requirement
 from envdoctor.model.findings import Finding
 from envdoctor.resolve.corrections import Correction
+
+# From a bound of a faulty range to the versions just outside it. Later releases come first.
+_WAYS_OUT = {"<": "==", "<=": ">", "==": "!=", ">=": "<", ">": "<="}
 
 
 def revise_request(
@@ -34,16 +36,14 @@ def revise_request(
 
 
 def _list_ways_out(finding: Finding, versions: Mapping[str, str], matrix: Matrix) -> Iterator[Requirement]:
-    """For each faulty range of the rule: the release that ends it or, if it has no end, those before it."""
+    """For each faulty range of the rule: the release that ends it, and then those before it."""
     for test, is_positive in list_tests(matrix.rules[finding.rule].when):
         if not (is_positive and isinstance(test, PackageTest) and test.name in versions):
             continue
-        bounds = dict(re.findall(r"([<>=!~]+)([^,]+)", test.specifier))
         if satisfies(versions[test.name], test.specifier):
-            if "<" in bounds:
-                yield Requirement(test.name, f"=={bounds['<']}")
-            elif bounds.keys() == {">="}:
-                yield Requirement(test.name, f"<{bounds['>=']}")
+            bounds = {clause.operator: clause.version for clause in specifier_set(test.specifier)}
+            for bound in filter(bounds.__contains__, _WAYS_OUT):
+                yield Requirement(test.name, _WAYS_OUT[bound] + bounds[bound])
 
 
 def _apply(request: PinRequest, correction: Correction, new: Requirement) -> PinRequest:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from envdoctor.commands.pin.flash_attn import find_prebuilt_wheels
 from envdoctor.commands.pin.imports import list_additions, list_unknown_imports
@@ -26,6 +27,10 @@ from envdoctor.rules.engine import evaluate
 from envdoctor.rules.infer import is_cuda_library
 from envdoctor.wording import format_list
 
+if TYPE_CHECKING:
+    from envdoctor.commands.pin.uv import Uv
+
+_OpenUv = Callable[[tuple[tuple[str, str], ...]], "Uv"]  # for a plan's index options
 _ROUNDS = 4
 
 
@@ -37,7 +42,11 @@ def resolve_pins(request: PinRequest, matrix: Matrix, *, offline: bool = False) 
 
 def _pin_with_imports(request: PinRequest, matrix: Matrix) -> Pins:
     """Only the finished set shows which imports nothing provides, so it is made again with those."""
-    pins = _lock_or_relax(request, matrix)
+    from envdoctor.commands.pin.uv import Uv
+
+    platform, own_names, project = request.platform, request.names - matrix.packages.keys(), request.project
+    open_uv = functools.cache(lambda options: Uv(platform, options, own_names, project))
+    pins = _lock_or_relax(request, matrix, open_uv)
     request = pins.request
     for _ in range(_ROUNDS):
         if not (additions := list_additions(pins, matrix)):
@@ -47,7 +56,7 @@ def _pin_with_imports(request: PinRequest, matrix: Matrix) -> Pins:
             wanted = (*request.wanted, *(one.new for one in group if one.new))
             larger = request._replace(wanted=wanted, corrections=(*request.corrections, *group))
             with contextlib.suppress(NoSolutionError):
-                pins, request = _lock(larger, matrix), larger
+                pins, request = _lock(larger, matrix, open_uv), larger
                 if group is additions:
                     break
         else:
@@ -60,13 +69,13 @@ def _pin_with_imports(request: PinRequest, matrix: Matrix) -> Pins:
     return pins
 
 
-def _lock_or_relax(request: PinRequest, matrix: Matrix) -> Pins:
+def _lock_or_relax(request: PinRequest, matrix: Matrix, open_uv: _OpenUv) -> Pins:
     try:
-        return _lock(request, matrix)
+        return _lock(request, matrix, open_uv)
     except NoSolutionError as error:
         for relaxed in list_relaxed_requests(request, str(error), matrix):
             with contextlib.suppress(NoSolutionError):
-                return _lock(relaxed, matrix)
+                return _lock(relaxed, matrix, open_uv)
         raise
 
 
@@ -140,14 +149,13 @@ def _make_refusal(errors: Sequence[Finding]) -> NoSolutionError:
     return NoSolutionError(f"no choice of versions is free of errors:{causes}")
 
 
-def _lock(request: PinRequest, matrix: Matrix) -> Pins:
+def _lock(request: PinRequest, matrix: Matrix, open_uv: _OpenUv) -> Pins:
     from envdoctor.commands.pin.lock import Locker
-    from envdoctor.commands.pin.uv import Uv, UvConflictError
+    from envdoctor.commands.pin.uv import UvConflictError
 
     @functools.cache
     def make_locker(options: tuple[tuple[str, str], ...]) -> Locker:
-        own_names = request.names - matrix.packages.keys()
-        return Locker(request, matrix, Uv(request.platform, options, own_names, request.project))
+        return Locker(request, matrix, open_uv(options))
 
     plan = make_plan(request, matrix)
     # Until setuptools dropped pkg_resources, packages imported it without declaring it, and a new environment has none.
@@ -178,7 +186,7 @@ def _lock(request: PinRequest, matrix: Matrix) -> Pins:
         if not (moved or missing):
             if revised := revise_request(request, plan, locked.versions, _list_errors(report), matrix):
                 with contextlib.suppress(NoSolutionError):
-                    pins = _lock(revised, matrix)
+                    pins = _lock(revised, matrix, open_uv)
                     if errors or len(_list_errors(pins.report)) < len(_list_errors(report)):
                         return pins
             if errors:

@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from uv import find_uv_bin
 
@@ -58,7 +59,18 @@ class UvBuildError(Exception):
         self.name, self.version = name, version
 
 
+class Offer(NamedTuple):
+    """A release that the target can install."""
+
+    version: str
+    date: str  # of its newest file; empty if the index gives none
+    has_wheel: bool
+    is_compiled: bool  # it has a wheel that is made for one platform
+
+
 class Uv:
+    """It remembers what the index has answered, because one request may be locked several times."""
+
     def __init__(
         self,
         platform: Platform,
@@ -76,6 +88,8 @@ class Uv:
         }
         environ = {**_QUICK_FAILURE, **own, **settings.variables}
         self._environs, self._has_answered = [environ], False
+        self._conflicts: dict[object, dict[frozenset[str], UvConflictError]] = {}
+        self.offers: dict[tuple[str, Sequence[str]], Offer | None] = {}  # by requirement and flags
         if "UV_INDEX_STRATEGY" in environ and (extra := environ.get("UV_EXTRA_INDEX_URL", "").split()):
             # pip pools a release's files from all indexes. uv stops at the first that has any, even if they
             # are undated or for another Python, so the main index alone is tried too.
@@ -97,7 +111,17 @@ class Uv:
         self, requirements: Sequence[str], flags: Sequence[str], files: Mapping[str, Sequence[str]]
     ) -> dict[str, str]:
         """The version of each package. Raises UvConflictError."""
-        return dict(re.findall(r"(?m)^([\w.-]+)==(\S+)", self.compile(requirements, flags, files)))
+        # More requirements or other preferences never end a conflict, so uv need not find it again.
+        limits = tuple(flags), *(tuple(lines) for flag, lines in files.items() if flag != "output-file")
+        known = self._conflicts.setdefault(limits, {})
+        for earlier, conflict in known.items():
+            if earlier.issubset(requirements):
+                raise conflict
+        try:
+            return dict(re.findall(r"(?m)^([\w.-]+)==(\S+)", self.compile(requirements, flags, files)))
+        except UvConflictError as conflict:
+            known[frozenset(requirements)] = conflict
+            raise
 
     def compile(
         self, requirements: Sequence[str], flags: Sequence[str] = (), files: Mapping[str, Sequence[str]] = {}

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from itertools import filterfalse
 
 import tomli
 
 from envdoctor.commands.pin.types import PinRequest
-from envdoctor.commands.pin.uv import Uv, UvConflictError
+from envdoctor.commands.pin.uv import Offer, Uv, UvConflictError
 from envdoctor.inputs.aliases import normalise_name
-from envdoctor.knowledge.imports import list_providers
+from envdoctor.knowledge.imports import is_known_package, list_providers
 from envdoctor.knowledge.loader import Matrix
 from envdoctor.knowledge.versions import public
 from envdoctor.resolve.corrections import Correction
@@ -20,25 +20,15 @@ from envdoctor.resolve.neighbours import choose_nearest
 _NAMES_PER_RUN = 24
 
 
-class Offer(NamedTuple):
-    """A release that the target can install."""
-
-    version: str
-    date: str  # of its newest file; empty if the index gives none
-    has_wheel: bool
-    is_compiled: bool  # it has a wheel that is made for one platform
-
-
 def _find_offers(uv: Uv, specifiers: Mapping[str, str], *flags: str) -> dict[str, Offer]:
     """The best release in each range. A package that has none is left out."""
+    keys = {name: (name + specifiers[name], flags) for name in sorted(specifiers)}
+    new = [name for name, key in keys.items() if key not in uv.offers]
     # uv stops at the first such package and must then start again, so a long list is asked in parts.
-    names = sorted(specifiers)
-    offers: dict[str, Offer] = {}
-    for at in range(0, len(names), _NAMES_PER_RUN):
-        offers |= _find_some_offers(
-            uv, {name: specifiers[name] for name in names[at : at + _NAMES_PER_RUN]}, flags
-        )
-    return offers
+    for part in (new[at : at + _NAMES_PER_RUN] for at in range(0, len(new), _NAMES_PER_RUN)):
+        found = _find_some_offers(uv, {name: specifiers[name] for name in part}, flags)
+        uv.offers |= {keys[name]: found.get(name) for name in part}
+    return {name: offer for name, key in keys.items() if (offer := uv.offers[key])}
 
 
 def _find_some_offers(uv: Uv, specifiers: Mapping[str, str], flags: Sequence[str]) -> dict[str, Offer]:
@@ -86,6 +76,10 @@ class WheelChoices:
     def flags(self) -> list[str]:
         return [f"--only-binary={name}" for name in sorted(self._wheels)]
 
+    @property
+    def versions(self) -> dict[str, str]:
+        return {name: offer.version for name, offer in self._wheels.items()}
+
     def list_dates(self, cutoff: str) -> dict[str, str]:
         """The packages whose date is not the stack's. The code's author had those that the files name at the time."""
         request = self._request
@@ -102,14 +96,11 @@ class WheelChoices:
         offers = _find_offers(self._uv, {name: version and f"=={version}" for name, version in asked.items()})
         self._dates |= {name: offers[name].date for name in offers.keys() & pins.keys()}
         if self._request.lists_system:
-            # The rest of a system's freeze has many old tools, and each one that has no wheel takes seconds to read.
-            for name in sorted(offers):
-                if not (offers[name].has_wheel or list_providers(name.replace("-", "_"))):
-                    self._leave_out_unused(name, "the file lists a whole system, this has no wheel")
+            self._leave_out_old_tools(asked, offers)
         self._replace_sources(
             {name: offers[name] for name in offers.keys() & pins.keys() - self.left_out.keys()}
         )
-        for name in sorted(asked.keys() - offers.keys()):
+        for name in sorted(asked.keys() - offers.keys() - self.left_out.keys()):
             if self._is_own_package(name):
                 self._leave_out(name, "the repository has its own code of this name, and the index lacks it")
             elif name in pins and (self._take_nearest(name, pins[name]) or self._free(name)):
@@ -140,6 +131,15 @@ class WheelChoices:
             "it cannot be built on its own, so install it afterwards with --no-build-isolation if you need it"
         )
         return self._leave_out_module(name) or self._take_nearest(name, version) or self._leave_out(name, why)
+
+    def _leave_out_old_tools(self, asked: Mapping[str, str], offers: Mapping[str, Offer]) -> None:
+        """Each source release takes seconds to read. A name whose release is not on the index may be other software."""
+        wheels = {name for name, offer in offers.items() if offer.has_wheel}
+        for name in filterfalse(is_known_package, sorted(asked.keys() - wheels)):
+            self._leave_out_unused(name, "the file lists a whole system, this has no wheel")
+        # Another package may still need one of them.
+        pins = {name: asked[name] for name in asked.keys() & self.left_out.keys() if asked[name]}
+        self._wheels |= _find_later_wheels(self._uv, pins)
 
     def _select_unseen(self, pins: Mapping[str, str]) -> dict[str, str]:
         unseen = dict(pins.items() - self._seen)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 from itertools import count
 from pathlib import Path
@@ -42,6 +43,7 @@ def pin(envdoctor, index, monkeypatch):  # noqa: F811
     pages |= pages_of({"limiting": [release("1.0", "small<1.1"), release("20.0")]})
     pages |= pages_of({"bounding": [release("1.0", "engine<1.1"), release("20.0", "engine<1.1")]})
     pages |= pages_of({"faiss-cpu": [release("1.0")], "serving": [release("1.0", "engine")]})
+    pages |= pages_of({"wrapping": [release("1.0", "native")], "choosy": [release("1.0", "helper>1")]})
     pages["/simple/native/"] = page(
         "native", "native-1.0.tar.gz", f"native-2.0-{LINUX_WHEEL}", f"native-3.0-{LINUX_WHEEL}"
     )
@@ -270,7 +272,22 @@ def test_a_command_whose_meaning_is_not_clear_is_named_as_one(pin):
 def test_a_mistyped_line_is_read_as_it_was_meant(pin, line):
     done = pin(line)
     assert "small==1.0" in lines(done.out)
-    assert f"changed {line} to small==1.0" in done.err
+    assert re.search(rf"changed `?{re.escape(line)}`? to small==1.0", done.err)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("wandb, pillow", "changed `wandb, pillow` to wandb and pillow: pip does"),
+        (
+            "wandb,pillow\nsmall=1.0",
+            "changed `wandb,pillow` to wandb and pillow; small=1.0 to small==1.0: pip",
+        ),
+        ("Data, and tools\n```", "left out `Data, and tools`, ```: this is not"),
+    ],
+)
+def test_a_corrected_line_is_named_once_and_set_apart(pin, text, message):
+    assert message in pin(text).err
 
 
 @pytest.mark.parametrize("header", ["", "# This file may be used to create an environment using:\n"])
@@ -342,6 +359,30 @@ def test_an_unused_source_release_in_conda_s_export_is_not_built(pin):
     assert not Path("MARK").exists()
 
 
+def test_a_system_s_old_tool_gets_a_wheel_if_another_package_needs_it(pin):
+    done = pin("native=1.0=pypi_0\nwrapping=1.0=pypi_0", "import os")
+    assert ("native==2.0" in lines(done.out), Path("MARK").exists()) == (True, False)
+
+
+def test_a_system_s_package_is_not_replaced_by_other_software_of_its_name(pin):
+    done = pin("private=5.0=pypi_0\npillow=5.0=pypi_0", "import os")
+    assert ("private" in done.out, "pillow==9.0" in lines(done.out)) == (False, True)
+
+
+def test_the_index_is_not_asked_again_for_what_it_has_answered(pin, monkeypatch):
+    calls, compile_once = [], uv.Uv.compile
+
+    def record(self, requirements, flags=(), files={}):  # noqa: B006
+        calls.append((requirements, flags))
+        return compile_once(self, requirements, flags, files)
+
+    monkeypatch.setattr(uv.Uv, "compile", record)
+    done = pin("choosy==1.0\nhelper==1.0", "import wandb")
+    assert {"choosy==1.0", "helper==9.0", "wandb==1.0"} <= set(lines(done.out))
+    with_old_helper = [flags for requirements, flags in calls if "helper==1.0" in requirements]
+    assert sum("--no-deps" in flags for flags in with_old_helper) == with_old_helper.count([]) == 1
+
+
 def test_a_module_s_name_that_the_index_lacks_gives_way_to_its_package(pin):
     done = pin("faiss", "import faiss")
     assert ("faiss-cpu==1.0" in lines(done.out), "left out faiss: this is a module" in done.err) == (
@@ -363,6 +404,9 @@ def test_a_long_list_keeps_each_pin_that_the_index_has(pin, monkeypatch):
         ("wandb==1.0", "wandb<9.0", "wandb==9.0"),
         ("wandb", "wandb<9.0", "wandb==9.0"),
         ("wandb==9.0", "wandb>=2", "wandb==1.0"),
+        ("wandb==1.0", "wandb<=1.0", "wandb==9.0"),
+        ("wandb==1.0", "wandb==1.0", "wandb==9.0"),
+        ("wandb==9.0", "wandb>1.0", "wandb==1.0"),
         ("wandb<2", "wandb<9.0", None),
     ],
 )
