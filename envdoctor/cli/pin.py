@@ -177,13 +177,11 @@ def _is_same_kind(path: str, text: str, args: argparse.Namespace) -> bool:
     if args.format == "constraints" and _is_input(path, args) and not is_constraints_file(path):
         return False
     kind = classify_name(os.path.realpath(path))
-    try:
-        statements = read_statements(path) if kind in ("requirements", "text", None) else []
-    except InputError:
-        if kind == "requirements" and _is_input(path, args):
-            raise
+    statements = read_statements(path) if kind in ("requirements", "text", None) else []
+    if not all(statement.is_valid for statement in statements):
         # A damaged file of pins, as after a merge, may be written again.
-        return kind == "requirements" and bool(re.search(r"(?m)^[\w.-]+==\d", text))
+        has_pins = re.search(r"(?m)^[\w.-]+==\d", text) is not None
+        return kind == "requirements" and (has_pins or _is_input(path, args))
     requirements = [statement.requirement for statement in statements if statement.requirement]
     if kind == "requirements" or (statements and _is_input(path, args)):
         return True

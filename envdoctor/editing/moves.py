@@ -21,7 +21,7 @@ def _classify(path: str, text: str) -> str:
     """The editor that a file needs, or an empty string."""
     kind = classify_name(path) or classify_content(text)
     if kind == "project":
-        return {".py": "setup.py", ".cfg": ""}.get(os.path.splitext(path)[1], "pyproject")
+        return {".py": "setup.py", ".cfg": ""}.get(os.path.splitext(path)[1].lower(), "pyproject")
     if kind == "yaml" and is_conda_environment(text):
         return "conda"
     if kind in ("requirements", "text") and not (kind == "text" and may_install(text)):

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from envdoctor.errors import InputError
 from envdoctor.inputs.requirements import parse_line, split_logical_lines
 from envdoctor.inputs.text import reread_text
 from envdoctor.model.facts import Location, Requirement
@@ -35,6 +36,7 @@ class RequirementsLine(NamedTuple):
     options: tuple[tuple[str, str], ...]
     comment: str  # the one at its end, with the space before it
     is_constraint: bool  # whether its file was named by -c
+    is_valid: bool  # if pip refuses it, it has no requirement and no options
 
     @property
     def hashes(self) -> list[str]:
@@ -47,7 +49,7 @@ class RequirementsLine(NamedTuple):
 
 
 def read_statements(path: str) -> list[RequirementsLine]:
-    """The statements of a file and of the local files that it includes. Raises InputError for a bad line."""
+    """The statements of a file and of the local files that it includes."""
     return list(_walk(path, False, set()))
 
 
@@ -58,9 +60,14 @@ def _walk(path: str, is_constraint: bool, seen: set[tuple[str, bool]]) -> Iterat
     text = reread_text(path)
     lines = text.split("\n")
     for first, last, code in split_logical_lines(text):
-        requirement, options = parse_line(code, Location(path, first))
+        try:
+            (requirement, options), is_valid = parse_line(code, Location(path, first)), True
+        except InputError:
+            requirement, options, is_valid = None, (), False
         comment = "".join(re.findall(_COMMENT, lines[last - 1]))
-        statement = RequirementsLine(path, first, last, code, requirement, options, comment, is_constraint)
+        statement = RequirementsLine(
+            path, first, last, code, requirement, options, comment, is_constraint, is_valid
+        )
         yield statement
         for option, value in () if requirement else options:
             if option in INCLUDE_OPTIONS and (included := statement.locate(value)):

@@ -127,13 +127,15 @@ def _quote(one: Requirement) -> str:
 
 
 def render_warnings(pins: Pins) -> str:
-    gaps = pins.report.unchecked
+    gaps: dict[str, list[str]] = {}
+    for gap in (gap for gap in pins.report.unchecked if not gap.is_unstated_target):
+        gaps.setdefault(gap.why, []).append(gap.what)
     lines = [
         *_list_corrections(pins),
         *(f"fixed {each.rule}: {each.message}" for each in pins.fixed),
         *_list_remaining(pins),
         *(f"warning: {text}" for text in pins.cautions),
-        *(f"unchecked: {gap.what} ({gap.why})" for gap in gaps if not gap.is_unstated_target),
+        *(f"unchecked: {'; '.join(what)} ({why})" for why, what in gaps.items()),
         *(
             f"unchecked: {hide_credentials(value)} (this file was not read, so its pins may conflict)"
             for _, value in list_includes(pins._replace(complete=True), "")

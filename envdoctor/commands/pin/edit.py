@@ -17,7 +17,13 @@ from envdoctor.commands.pin.lines import (
 )
 from envdoctor.commands.pin.types import Pins
 from envdoctor.editing.files import EditedFile
-from envdoctor.editing.requirements import RequirementsLine, edit_requirement, format_hashes, read_statements
+from envdoctor.editing.requirements import (
+    RequirementsLine,
+    comment_out,
+    edit_requirement,
+    format_hashes,
+    read_statements,
+)
 from envdoctor.inputs.documents import read_document
 from envdoctor.knowledge.catalog import normalise_version
 from envdoctor.knowledge.markers import applies
@@ -40,7 +46,14 @@ class PinEditor:
         self._files = {real: EditedFile(each) for each, real in self._real_paths.items()}
         self._top = self._files.setdefault(os.path.realpath(path), EditedFile(path))
         own = {*read_document(path).uses, *self._files}
-        self._new = [line for line in list_passed_lines(pins) if os.path.realpath(line[2]) not in own]
+        valid = (each.requirement for each in self._statements if not each.is_constraint)
+        staying = {"", *(one.name for one in valid if one and not pins.request.is_replaced(one))}
+        self._new = [
+            (line, name, origin)
+            for line, name, origin in list_passed_lines(pins)
+            # A line that becomes a comment may stand for a package that gets no pin.
+            if (real := os.path.realpath(origin)) not in own or (real in self._files and name not in staying)
+        ]
         self._names = pins.request.names
         self._settled: set[str] = set()  # the packages that need no new line
 
@@ -48,7 +61,9 @@ class PinEditor:
         """The files that changed, by path. A file that has our header gets the new one."""
         for statement in self._statements:
             file, requirement = self._files[self._real_paths[statement.path]], statement.requirement
-            if requirement is None:
+            if not statement.is_valid:  # What it meant is in the pins, which go at the end.
+                comment_out(file, statement)
+            elif requirement is None:
                 # Only the index of another build of torch is ever left out of the options.
                 if (options := {*list_file_options(statement)}) and options.isdisjoint(self._pins.options):
                     _remove(file, statement)
@@ -71,7 +86,7 @@ class PinEditor:
             if pinned_version(requirement) and not (self._hashes or name in pins.why or name in self._names):
                 self._settled.add(name)
         elif pins.request.is_replaced(requirement):
-            file.replace(statement.first, statement.last, f"# {statement.text}{statement.comment}")
+            comment_out(file, statement)
         elif name in pins.build_after:
             _remove(file, statement)
         elif name in pins.versions:

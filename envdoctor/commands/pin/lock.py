@@ -113,7 +113,9 @@ class Locker:
             # A freed package goes to the stack's date, and not to today.
             found = self._resolve_dated([*roots, *_spell(exact)], files, cutoffs, undated - freed)
             changed = (name for name in freed if found.versions.get(name) != own[name])
-            moved |= {name: f"{name} {stated[name]} conflicts with the other packages" for name in changed}
+            moved = {
+                name: f"{name} {stated[name]} conflicts with the other packages" for name in changed
+            } | moved
         # A package that is not dated has good reason to need later ones.
         late = frozenset() if own or found.late & request.names else found.late
         return found._replace(versions={**found.versions, **unbuilt}, moved=moved, late=late)

@@ -48,7 +48,7 @@ def read_mistyped(path: str, matrix: Matrix) -> tuple[Facts, list[Correction]]:
                 of_conda.append(exported[1])
         elif (wrapper := re.fullmatch(_WRAPPER, line.text)) or line.text == closing:
             closing = (wrapper and wrapper[1]) or closing
-            corrections.append(Correction(old, None, _NOT_A_REQUIREMENT))
+            corrections.append(Correction(_parse(line.text, origin) or old, None, _NOT_A_REQUIREMENT))
         elif meant := _respell(line.text) or _undecorate(line.text):
             own = [reader.read_line(text, origin) for text in meant]
             why = "pip does not accept this line"
@@ -73,6 +73,11 @@ def _name_on_index(name: str, build: str, matrix: Matrix) -> str:
         return normalise_name(name)
     name = from_conda(name)
     return name if build.startswith(("py", "cuda")) and name in matrix.packages else ""
+
+
+def _parse(text: str, origin: Location) -> Requirement | None:
+    """pip reads some of the text around a list, such as EOF, as a requirement."""
+    return parse_line(text, origin).requirement if _is_valid(text) else None
 
 
 def _is_valid(text: str) -> bool:

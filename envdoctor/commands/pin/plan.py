@@ -137,6 +137,7 @@ class _Attempt:
             *(one for one in errors if is_general(one.reason)),
         ]
         self._requests = self._list_requests(limits)
+        self._hollow = _list_hollow(self._candidates, request)
 
     def _list_requests(self, limits: list[Requirement]) -> list[Incompatibility]:
         request, domains = self._candidates.request, self._candidates.domains
@@ -178,8 +179,9 @@ class _Attempt:
                 *group_by_rule(self._job_errors),
                 *problem.list_usage_goals(by_file=True),
             ],
-            # A request for a later release of an existing package is an upgrade.
-            forward=any(
+            # An empty package is no reason to go back, and a request for a later release is an upgrade.
+            forward=any(map(self._explain_hollow, current))
+            or any(
                 one.name in current
                 and not choices_of(catalogs[one.name].matching(one.specifier))
                 & Choices(2 * current[one.name] - 1)
@@ -188,7 +190,7 @@ class _Attempt:
             new_warnings=problem.list_new_warnings(current, is_complete=False) if current else (),
             limits=[
                 *list_named_versions(candidates, self._requirements),
-                *([one.terms] for one in _list_hollow(candidates)),
+                *([one.terms] for one in self._hollow),
             ],
             current=current,
             later_goals=problem.list_usage_goals(by_file=False),
@@ -273,14 +275,8 @@ class _Attempt:
         from envdoctor.resolve.explain import explain_move
 
         problem, candidates, was = self._problem, self._candidates, self._problem.present[name]
-        for hollow in _list_hollow(candidates):
-            ((user, releases),) = hollow.terms.items()
-            needs = candidates.catalogs[name].needs(position_of(was), candidates.platform)
-            ranges = (
-                candidates.catalogs[user].matching(each.specifier) for each in needs if each.name == user
-            )
-            if any(not choices_of(admitted) & ~releases for admitted in ranges):
-                return f"its {user} {hollow.reason.text}"
+        if cause := self._explain_hollow(name):
+            return cause
         # The dependencies of the old release changed because it moved, so they are not the reason.
         hard = [
             one
@@ -291,6 +287,19 @@ class _Attempt:
         ]
         causes = (hard, [*self._job_errors, *problem.usage], problem.select_faults("warning"))
         return next(filter(None, (explain_move(candidates, each, chosen, name, was) for each in causes)), "")
+
+    def _explain_hollow(self, name: str) -> str:
+        """Empty unless the existing release needs a package that holds no module, through one of its dependencies."""
+        candidates, was = self._candidates, self._problem.present[name]
+        for hollow in self._hollow if was else ():
+            ((user, releases),) = hollow.terms.items()
+            needs = candidates.catalogs[name].needs(position_of(was), candidates.platform)
+            ranges = (
+                candidates.catalogs[user].matching(each.specifier) for each in needs if each.name == user
+            )
+            if any(not choices_of(admitted) & ~releases for admitted in ranges):
+                return f"its {user} {hollow.reason.text}"
+        return ""
 
     def explain_failure(self) -> str:
         from envdoctor.resolve.explain import explain_conflict
@@ -345,9 +354,9 @@ def _add_job(target: Facts, request: PinRequest, matrix: Matrix) -> Facts:
     return facts._replace(jobs=fill_job_defaults(context, matrix))
 
 
-def _list_hollow(candidates: CandidateSet) -> list[Incompatibility]:
-    """The releases that require a package whose only release on the index holds no module."""
-    hollow = candidates.matrix.policy["hollow"]
+def _list_hollow(candidates: CandidateSet, request: PinRequest) -> list[Incompatibility]:
+    """The releases that require a package whose only release holds no module, unless that release is pinned."""
+    hollow = dict(candidates.matrix.policy["hollow"].items() - request.existing_versions.items())
     return [
         rule_out(name, choices_of(row.declared_by), f"needs {row.name}, which no longer holds its module")
         for name, catalog in candidates.catalogs.items()

@@ -103,7 +103,11 @@ def _read_file(path: str, python: str | None, matrix: Matrix) -> tuple[Facts, li
         # conda's export reads as a list of installed packages, but most of its names are not on the index.
         if not (is_list and _CONDA_EXPORT_HEADER in reread_text(path)):
             return read_stack(path, python, matrix), None
-    except InputError:
+    except InputError as error:
+        if os.path.isdir(path) and error.path and classify_name(error.path) == "requirements":
+            read_mistyped(error.path, matrix)  # raises if the meaning of a line is not clear
+            cause = f"{error.cause}. Pass this file with -r, and `pin` reads the line as it was meant"
+            raise InputError(cause, error.path, error.line) from None
         if not is_list:
             raise
     return read_mistyped(path, matrix)
@@ -257,12 +261,11 @@ def _read_statements(path: str) -> list[RequirementsLine]:
     """Empty if the file is not in pip's format."""
     if classify_name(path) not in ("requirements", "text", None):
         return []
-    try:
-        statements = read_statements(shown_path(path))
-    except InputError:
-        return []
+    statements = read_statements(shown_path(path))
     # pip would take any line with a slash for a path, as in "trl 0.15.1 / vllm 0.7.3".
-    is_prose = any(" " in (each.requirement.url or "") for each in statements if each.requirement)
+    is_prose = any(
+        not one.is_valid or " " in ((one.requirement and one.requirement.url) or "") for one in statements
+    )
     return [] if is_prose and classify_name(path) != "requirements" else statements
 
 

@@ -102,6 +102,8 @@ def _pin_offline(request: PinRequest, matrix: Matrix) -> Pins:
     kept = () if request.upgrade else outside - plan.dropped
     versions = {name: plan.versions[name] for name in plan.locked | plan.bounded}
     versions |= {name: version for name, version in request.existing_versions.items() if name in kept}
+    needed = _find_users(request, plan.versions, matrix)
+    versions |= {name: version for name, version in matrix.policy["hollow"].items() if name in needed}
     versions |= _keep_cuda_libraries(request, plan, versions, matrix)
     report = _check(request, {**plan.versions, **versions}, matrix, complete=False)
     if errors := _list_general_errors(request, {**plan.versions, **versions}, report, matrix, complete=False):
@@ -272,6 +274,11 @@ def _finish(
         else:
             build_after.append("flash-attn")
     why = {name: text for name, text in plan.why.items() if versions.get(name) == plan.versions[name]}
+    ours = {
+        one.requirement.name for one in request.statements if one.requirement and "# added: " in one.comment
+    }
+    listed = {*request.lines, *request.existing} - ours
+    why = {name: text for name, text in why.items() if not (name in listed and text.startswith("added: "))}
     options = _choose_options(request, plan)
     pins = Pins(dict(sorted(versions.items())), why, wheels, tuple(build_after), options, request, report)
     if any(versions.get(name, version) != version for name, version in request.existing_versions.items()):
@@ -291,18 +298,25 @@ def _list_fixed(request: PinRequest, after: Report, matrix: Matrix) -> tuple[Fin
     return tuple(each for each in fixed if each.rule not in request.ignored)
 
 
+def _find_users(request: PinRequest, versions: Mapping[str, str], matrix: Matrix) -> dict[str, str]:
+    """For each dependency of these releases, one that needs it."""
+    users: dict[str, str] = {}
+    for name, version in versions.items():
+        if (catalog := matrix.catalog(name)) and (position := catalog.position(version)) is not None:
+            needs = (need for need in catalog.needs(position, request.platform) if not need.for_extra)
+            users |= {need.name: f"{name} {version}" for need in needs}
+    return users
+
+
 def _list_cautions(
     request: PinRequest, plan: Plan, versions: Mapping[str, str], matrix: Matrix
 ) -> Iterator[str]:
-    users = {name: "These pins have" for name in versions if name in matrix.policy["hollow"]}
-    for name, version in {**plan.versions, **versions}.items():
-        if (catalog := matrix.catalog(name)) and (position := catalog.position(version)) is not None:
-            needs = (need for need in catalog.needs(position, request.platform) if not need.for_extra)
-            users |= {need.name: f"{name} {version} needs" for need in needs}
+    users = _find_users(request, {**plan.versions, **versions}, matrix)
     for name, version in matrix.policy["hollow"].items():
-        if name in users:
+        if name in users or name in versions:
+            who = f"{users[name]} needs" if name in users else "These pins have"
             yield (
-                f"{users[name]} {name}. The index has only {name} {version}, a later upload under that name"
+                f"{who} {name}. The index has only {name} {version}, a later upload under that name"
                 " with no module in it, so importing it fails. Check it before you install it."
             )
     yield from (f"With these versions {finding.message}." for finding in plan.lost)

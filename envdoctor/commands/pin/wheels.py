@@ -95,6 +95,8 @@ class WheelChoices:
         asked = self._select_unseen(dict.fromkeys(names, "") | dict(pins))
         offers = _find_offers(self._uv, {name: version and f"=={version}" for name, version in asked.items()})
         self._dates |= {name: offers[name].date for name in offers.keys() & pins.keys()}
+        for name in asked.keys() & self._matrix.policy["hollow"].keys():
+            self._leave_out(name, "nothing needs it, and its only release on the index holds no module")
         if self._request.lists_system:
             self._leave_out_old_tools(asked, offers)
         self._replace_sources(

@@ -199,6 +199,32 @@ def test_pin_avoids_a_hollow_package_or_says_that_it_needs_one(envdoctor):
     assert "pyairports 0.0.1" in envdoctor("pin", "vllm==0.6.3", "--offline", *TARGET).err
 
 
+def test_a_hollow_package_that_a_range_forces_changes_nothing_on_a_second_run(envdoctor):
+    write({"requirements.txt": "vllm>=0.6.2,<=0.6.3\n"})
+    command = ("pin", "-r", "requirements.txt", "-o", "requirements.txt", "--offline", *TARGET)
+    envdoctor(*command)
+    first = Path("requirements.txt").read_text()
+    assert {"vllm==0.6.3", "pyairports==0.0.1"} <= set(first.splitlines())
+    assert "pyairports 0.0.1" in envdoctor(*command).err
+    assert Path("requirements.txt").read_text() == first
+
+
+def test_a_hollow_package_is_no_reason_to_go_back(envdoctor):
+    write({"requirements.txt": "-c constraints.txt\nvllm==0.6.3\n", "constraints.txt": "vllm<0.6.4\n"})
+    out = envdoctor("pin", "-r", "requirements.txt", "--offline", *TARGET).out
+    assert "vllm==0.6.3" in out
+
+
+def test_only_a_package_that_pin_added_is_called_added(envdoctor):
+    write({"requirements.txt": "torch==2.5.1\nvllm==0.7.2\n", "own.txt": "vllm==0.7.2\nsetuptools\n"})
+    first = envdoctor("pin", "-r", "requirements.txt", "--offline", *TARGET).out
+    write({"requirements.txt": first})
+    assert "# added: " in first
+    assert envdoctor("pin", "-r", "requirements.txt", "--offline", *TARGET).out == first
+    done = envdoctor("pin", "-r", "own.txt", "--offline", *TARGET)
+    assert ("setuptools==" in done.out, "added" in done.out + done.err) == (True, False)
+
+
 def test_a_package_that_must_move_does_not_stop_where_grpo_still_fails(envdoctor):
     write({"freeze.txt": "trl==0.15.1\nvllm==0.7.2\ntorch==2.5.1\ntransformers==5.27.1\n"})
     (plan,) = envdoctor("check", "freeze.txt", *TARGET, "--format=json").json["plans"]

@@ -316,7 +316,7 @@ def test_a_valid_pin_outside_the_matrix_stays_and_a_withdrawn_one_gets_its_neigh
     )
     done = envdoctor("pin", "-r", "requirements.txt", *TARGET)
     assert {"helper==9.0", "forgotten==1.0", "newcomer==9.0", "certifi==1.0"} <= set(lines(done.out))
-    assert "+ certifi==1.0  # the index has no certifi 1.5" in done.err
+    assert "+ certifi==1.0  # the index has no wheel of certifi 1.5" in done.err
 
 
 def test_uv_settings_choose_versions_only_for_their_own_project(envdoctor, index, monkeypatch):

@@ -347,6 +347,32 @@ def test_a_list_is_read_without_the_text_around_it(pin, text):
     assert lines(pin(text).out) == lines(pin("small==1.0\nwandb").out) != []
 
 
+@pytest.mark.parametrize("flags", [(), ("--offline",)])
+def test_a_file_that_pip_refuses_is_repaired_in_place(pin, envdoctor, flags):
+    wrong = ["cat > requirements.txt << EOF", "Core libraries:", "small=1.0  # ours", "wandb, pillow", "EOF"]
+    done = pin("\n".join(["# Ask first.", *wrong]), "", "-o", "requirements.txt", *flags)
+    text = Path("requirements.txt").read_text()
+    assert text.splitlines()[2:8] == ["# Ask first.", *(f"# {line}" for line in wrong)]
+    assert (done.status, "small==1.0" in lines(text)) == (0, True)
+    assert {"wandb", "pillow"} <= {line.partition("==")[0] for line in lines(text)}
+    again = envdoctor("pin", "-r", "requirements.txt", "-o", "requirements.txt", *TARGET, *flags)
+    assert (again.status, Path("requirements.txt").read_text()) == (0, text)
+
+
+def test_a_corrected_name_that_gets_no_pin_offline_stays_in_the_file(pin):
+    pin("sklearn", "", "-o", "requirements.txt", "--offline")
+    assert {"# sklearn", "scikit-learn"} <= set(Path("requirements.txt").read_text().splitlines())
+
+
+def test_a_folder_with_a_mistyped_line_names_the_way_to_read_it(pin, envdoctor):
+    pin("small=1.0", "", "--offline")
+    assert "requirements.txt:3" in (error := envdoctor("pin", ".", *TARGET).err) and "with -r" in error
+
+
+def test_a_file_that_pip_refuses_keeps_its_comments_in_a_new_file(pin):
+    assert "wandb==1.0  # for logs" in pin("small=1.0\nwandb  # for logs").out
+
+
 @pytest.mark.parametrize("line", ["wandb is optional", "wandb private", "Needs CUDA 12", "-bsmall==1.0"])
 def test_a_line_that_may_hold_a_requirement_is_never_dropped(pin, line):
     done = pin(line)
