@@ -248,6 +248,12 @@ class _Attempt:
         faults = self._problem.select_faults("error", "warning")
         avoided = [one for one in faults if not one.is_broken_by(chosen)]
         annotations = RuleAnnotations(self._candidates, chosen, avoided, self._request.target)
+        if self._candidates.torch_build:  # The matrix does not have what that build asks of its libraries.
+            open_names = {one.name for one in self._requirements if not pinned_version(one)}
+            for name in filter(
+                is_cuda_library, open_names - self._movable.keys() - annotations.list_bounded()
+            ):
+                picked.pop(name, None)
         locked = {*self._matrix.policy["stack"], *self._requested, *annotations.list_added()}
         displaced = {one.reason.subjects[1] for one in list_broken(self._candidates.displacing, chosen)}
         return Plan(
@@ -332,7 +338,7 @@ class _Attempt:
                     continue
                 one = one._replace(specifier=f"=={candidates.version(one.name, solution.chosen[one.name])}")
             words.append(f"'{one.spelled}'" if re.search(r"[<>\[!*]", one.spelled) else one.spelled)
-        return " ".join(words)
+        return " ".join(dict.fromkeys(words))
 
 
 def _find_fixed(request: PinRequest, matrix: Matrix) -> tuple[dict[str, Package], dict[str, Package]]:

@@ -215,6 +215,11 @@ def test_a_hollow_package_is_no_reason_to_go_back(envdoctor):
     assert "vllm==0.6.3" in out
 
 
+def test_a_library_of_another_build_of_torch_is_left_to_the_installer(envdoctor):
+    done = envdoctor("pin", "torch==2.6.0+cu126", "nvidia-cublas-cu12", "--offline", *TARGET)
+    assert ("nvidia-cublas-cu12" in done.out.splitlines(), "declared-conflict" in done.err) == (True, False)
+
+
 def test_only_a_package_that_pin_added_is_called_added(envdoctor):
     write({"requirements.txt": "torch==2.5.1\nvllm==0.7.2\n", "own.txt": "vllm==0.7.2\nsetuptools\n"})
     first = envdoctor("pin", "-r", "requirements.txt", "--offline", *TARGET).out
