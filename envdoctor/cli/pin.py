@@ -91,8 +91,8 @@ def run(args: argparse.Namespace) -> int:
     pins = run_pin(
         args.requirements, args.files, config, python=args.python, offline=args.offline, upgrade=args.upgrade
     )
-    read = {os.path.realpath(each.path) for each in pins.request.statements if not each.is_constraint}
-    in_place = old and os.path.realpath(output) in read
+    read = {each.path for each in pins.request.statements if not each.is_constraint}
+    in_place = old and os.path.realpath(output) in map(os.path.realpath, read)
     changes = _edit(pins, args, output) if in_place else _write(pins, args, output, old)
     sys.stderr.write(changes + render_warnings(pins))
     return 0
@@ -177,13 +177,11 @@ def _is_same_kind(path: str, text: str, args: argparse.Namespace) -> bool:
     if args.format == "constraints" and _is_input(path, args) and not is_constraints_file(path):
         return False
     kind = classify_name(os.path.realpath(path))
-    try:
-        statements = read_statements(path) if kind in ("requirements", "text", None) else []
-    except InputError:
-        if kind == "requirements" and _is_input(path, args):
-            raise
+    statements = read_statements(path) if kind in ("requirements", "text", None) else []
+    if not all(statement.is_valid for statement in statements):
         # A damaged file of pins, as after a merge, may be written again.
-        return kind == "requirements" and bool(re.search(r"(?m)^[\w.-]+==\d", text))
+        has_pins = re.search(r"(?m)^[\w.-]+==\d", text) is not None
+        return kind == "requirements" and (has_pins or _is_input(path, args))
     requirements = [statement.requirement for statement in statements if statement.requirement]
     if kind == "requirements" or (statements and _is_input(path, args)):
         return True

@@ -91,12 +91,14 @@ class Locker:
         exact |= {name: f"=={version}" for name, version in own.items()}
         roots = self._list_roots(unbuilt, names)
         excludes = [*unbuilt, *(name for name, package in request.existing.items() if package.url)]
-        files = self._make_files(excludes, {**plan.versions, **kept, **own, **locked})
+        files = self._make_files(
+            excludes, {**plan.versions, **kept, **self._choices.versions, **own, **locked}
+        )
         cutoffs, undated = self._choose_dates(plan, kept)
         if request.last_change:
             self._choices.avoid_old_sources(self._make_flags(cutoffs[0], undated))
         moved = {
-            name: f"the index has no {name} {version} for this target"
+            name: f"the index has no wheel of {name} {version} for this target"
             for name, version in stated.items()
             if own.get(name) != version
         }
@@ -111,7 +113,9 @@ class Locker:
             # A freed package goes to the stack's date, and not to today.
             found = self._resolve_dated([*roots, *_spell(exact)], files, cutoffs, undated - freed)
             changed = (name for name in freed if found.versions.get(name) != own[name])
-            moved |= {name: f"{name} {stated[name]} conflicts with the other packages" for name in changed}
+            moved = {
+                name: f"{name} {stated[name]} conflicts with the other packages" for name in changed
+            } | moved
         # A package that is not dated has good reason to need later ones.
         late = frozenset() if own or found.late & request.names else found.late
         return found._replace(versions={**found.versions, **unbuilt}, moved=moved, late=late)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from envdoctor.commands.pin.flash_attn import find_prebuilt_wheels
 from envdoctor.commands.pin.imports import list_additions, list_unknown_imports
@@ -26,6 +27,10 @@ from envdoctor.rules.engine import evaluate
 from envdoctor.rules.infer import is_cuda_library
 from envdoctor.wording import format_list
 
+if TYPE_CHECKING:
+    from envdoctor.commands.pin.uv import Uv
+
+_OpenUv = Callable[[tuple[tuple[str, str], ...]], "Uv"]  # for a plan's index options
 _ROUNDS = 4
 
 
@@ -37,7 +42,11 @@ def resolve_pins(request: PinRequest, matrix: Matrix, *, offline: bool = False) 
 
 def _pin_with_imports(request: PinRequest, matrix: Matrix) -> Pins:
     """Only the finished set shows which imports nothing provides, so it is made again with those."""
-    pins = _lock_or_relax(request, matrix)
+    from envdoctor.commands.pin.uv import Uv
+
+    platform, own_names, project = request.platform, request.names - matrix.packages.keys(), request.project
+    open_uv = functools.cache(lambda options: Uv(platform, options, own_names, project))
+    pins = _lock_or_relax(request, matrix, open_uv)
     request = pins.request
     for _ in range(_ROUNDS):
         if not (additions := list_additions(pins, matrix)):
@@ -47,7 +56,7 @@ def _pin_with_imports(request: PinRequest, matrix: Matrix) -> Pins:
             wanted = (*request.wanted, *(one.new for one in group if one.new))
             larger = request._replace(wanted=wanted, corrections=(*request.corrections, *group))
             with contextlib.suppress(NoSolutionError):
-                pins, request = _lock(larger, matrix), larger
+                pins, request = _lock(larger, matrix, open_uv), larger
                 if group is additions:
                     break
         else:
@@ -60,13 +69,13 @@ def _pin_with_imports(request: PinRequest, matrix: Matrix) -> Pins:
     return pins
 
 
-def _lock_or_relax(request: PinRequest, matrix: Matrix) -> Pins:
+def _lock_or_relax(request: PinRequest, matrix: Matrix, open_uv: _OpenUv) -> Pins:
     try:
-        return _lock(request, matrix)
+        return _lock(request, matrix, open_uv)
     except NoSolutionError as error:
         for relaxed in list_relaxed_requests(request, str(error), matrix):
             with contextlib.suppress(NoSolutionError):
-                return _lock(relaxed, matrix)
+                return _lock(relaxed, matrix, open_uv)
         raise
 
 
@@ -93,6 +102,8 @@ def _pin_offline(request: PinRequest, matrix: Matrix) -> Pins:
     kept = () if request.upgrade else outside - plan.dropped
     versions = {name: plan.versions[name] for name in plan.locked | plan.bounded}
     versions |= {name: version for name, version in request.existing_versions.items() if name in kept}
+    needed = _find_users(request, plan.versions, matrix)
+    versions |= {name: version for name, version in matrix.policy["hollow"].items() if name in needed}
     versions |= _keep_cuda_libraries(request, plan, versions, matrix)
     report = _check(request, {**plan.versions, **versions}, matrix, complete=False)
     if errors := _list_general_errors(request, {**plan.versions, **versions}, report, matrix, complete=False):
@@ -140,14 +151,13 @@ def _make_refusal(errors: Sequence[Finding]) -> NoSolutionError:
     return NoSolutionError(f"no choice of versions is free of errors:{causes}")
 
 
-def _lock(request: PinRequest, matrix: Matrix) -> Pins:
+def _lock(request: PinRequest, matrix: Matrix, open_uv: _OpenUv) -> Pins:
     from envdoctor.commands.pin.lock import Locker
-    from envdoctor.commands.pin.uv import Uv, UvConflictError
+    from envdoctor.commands.pin.uv import UvConflictError
 
     @functools.cache
     def make_locker(options: tuple[tuple[str, str], ...]) -> Locker:
-        own_names = request.names - matrix.packages.keys()
-        return Locker(request, matrix, Uv(request.platform, options, own_names, request.project))
+        return Locker(request, matrix, open_uv(options))
 
     plan = make_plan(request, matrix)
     # Until setuptools dropped pkg_resources, packages imported it without declaring it, and a new environment has none.
@@ -178,7 +188,7 @@ def _lock(request: PinRequest, matrix: Matrix) -> Pins:
         if not (moved or missing):
             if revised := revise_request(request, plan, locked.versions, _list_errors(report), matrix):
                 with contextlib.suppress(NoSolutionError):
-                    pins = _lock(revised, matrix)
+                    pins = _lock(revised, matrix, open_uv)
                     if errors or len(_list_errors(pins.report)) < len(_list_errors(report)):
                         return pins
             if errors:
@@ -264,6 +274,11 @@ def _finish(
         else:
             build_after.append("flash-attn")
     why = {name: text for name, text in plan.why.items() if versions.get(name) == plan.versions[name]}
+    ours = {
+        one.requirement.name for one in request.statements if one.requirement and "# added: " in one.comment
+    }
+    listed = {*request.lines, *request.existing} - ours
+    why = {name: text for name, text in why.items() if not (name in listed and text.startswith("added: "))}
     options = _choose_options(request, plan)
     pins = Pins(dict(sorted(versions.items())), why, wheels, tuple(build_after), options, request, report)
     if any(versions.get(name, version) != version for name, version in request.existing_versions.items()):
@@ -283,18 +298,25 @@ def _list_fixed(request: PinRequest, after: Report, matrix: Matrix) -> tuple[Fin
     return tuple(each for each in fixed if each.rule not in request.ignored)
 
 
+def _find_users(request: PinRequest, versions: Mapping[str, str], matrix: Matrix) -> dict[str, str]:
+    """For each dependency of these releases, one that needs it."""
+    users: dict[str, str] = {}
+    for name, version in versions.items():
+        if (catalog := matrix.catalog(name)) and (position := catalog.position(version)) is not None:
+            needs = (need for need in catalog.needs(position, request.platform) if not need.for_extra)
+            users |= {need.name: f"{name} {version}" for need in needs}
+    return users
+
+
 def _list_cautions(
     request: PinRequest, plan: Plan, versions: Mapping[str, str], matrix: Matrix
 ) -> Iterator[str]:
-    users = {name: "These pins have" for name in versions if name in matrix.policy["hollow"]}
-    for name, version in {**plan.versions, **versions}.items():
-        if (catalog := matrix.catalog(name)) and (position := catalog.position(version)) is not None:
-            needs = (need for need in catalog.needs(position, request.platform) if not need.for_extra)
-            users |= {need.name: f"{name} {version} needs" for need in needs}
+    users = _find_users(request, {**plan.versions, **versions}, matrix)
     for name, version in matrix.policy["hollow"].items():
-        if name in users:
+        if name in users or name in versions:
+            who = f"{users[name]} needs" if name in users else "These pins have"
             yield (
-                f"{users[name]} {name}. The index has only {name} {version}, a later upload under that name"
+                f"{who} {name}. The index has only {name} {version}, a later upload under that name"
                 " with no module in it, so importing it fails. Check it before you install it."
             )
     yield from (f"With these versions {finding.message}." for finding in plan.lost)
