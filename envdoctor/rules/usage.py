@@ -186,9 +186,10 @@ class PartUsage:
         finder, root = self._finder, _get_root(part)
         if root not in finder.indexed:
             part = root
-        if _holds(self._list_names(at_import, True), finder.list_users(part, "used_by")):
+        sure = ("used_by", "imported_by") if at_import else ("used_by",)
+        if _holds(self._list_names(at_import, True), finder.list_users(part, *sure)):
             return "used"
-        users = finder.list_users(part, "used_by", "may_be_used_by")
+        users = finder.list_users(part, *sure, "may_be_used_by")
         roots = set(map(_get_root, users))
         if self._started is None and (
             root not in self._imports or (roots & finder.installed) - self._imports - {root}

@@ -141,3 +141,24 @@ def test_a_trigger_that_the_command_may_ask_for(judge, flags, indent, expected):
     code = f"import peft, trl\n{indent}peft.get_peft_model(m, c)\ntrl.SFTTrainer().train()"
     script = f"torchrun train.py --deepspeed zero3.json {flags}"
     assert judge("trl-zero3-peft-deepspeed-0192", pins, code, script) == expected
+
+
+@pytest.mark.parametrize(
+    ("imports", "error", "warning"),
+    [
+        ("import peft\nimport trl", "error", None),
+        ("import transformers\nimport trl", None, "warning"),
+        ("import trl\nimport peft\nimport transformers", None, None),
+    ],
+)
+def test_the_order_of_imports_decides_whether_a_patch_comes_in_time(judge, imports, error, warning):
+    pins, code = "peft==0.17.1\ntransformers==5.5.4\ntrl==1.2.0\n", f"{imports}\ntrl.SFTTrainer(m).train()"
+    assert judge("peft-hybridcache-import", pins, code) == error
+    assert judge("peft-hybridcache-import-order", pins, code) == warning
+
+
+@pytest.mark.parametrize(("trainer", "is_struck"), [("SFTTrainer", False), ("DPOTrainer", True)])
+def test_unsloth_does_not_run_every_trainer_that_it_imports(judge, trainer, is_struck):
+    pins = "unsloth==2024.11.7\ntrl==0.11.4\ntransformers==4.46.3\n"
+    code = f"import unsloth\nimport trl\ntrl.{trainer}(m).train()"
+    assert (judge("trl-get-batch-samples-clash", pins, code, "") in ("error", "warning")) == is_struck

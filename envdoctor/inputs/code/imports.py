@@ -6,9 +6,11 @@ import functools
 import os
 import re
 from collections.abc import Iterable
+from itertools import combinations
 
 from envdoctor.inputs.discovery.folders import list_enclosing_folders
 from envdoctor.inputs.text import reread_text
+from envdoctor.knowledge.api_index import list_indexed_packages
 from envdoctor.model.code import Code
 from envdoctor.model.facts import Fact, Facts
 from envdoctor.model.keys import IMPORTS
@@ -23,6 +25,11 @@ def add_import_facts(facts: Facts, code: Code) -> Facts:
     if not required:
         return facts
     values = {IMPORTS(name): Fact(True, place) for name, place in reversed(required)}
+    for file in code.files.values():
+        packages = sorted((place, name) for name, place in file.required if name in list_indexed_packages())
+        for (place, first), (later, second) in combinations(packages, 2):
+            if place.path == later.path and place.line != later.line:
+                values.setdefault(IMPORTS(f"{first}.before.{second}"), Fact(True, place))
     return facts._replace(values={**facts.values, **values}, known_unset=facts.known_unset | {IMPORTS})
 
 
