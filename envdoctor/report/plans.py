@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from envdoctor.model.facts import Location
 from envdoctor.model.findings import Finding, FixPlan, Move, Report
 from envdoctor.report.phrases import format_location
 from envdoctor.wording import format_count, format_list
@@ -58,8 +60,8 @@ def _count_fixed(report: Report, plans: Sequence[FixPlan]) -> str:
 
 
 def format_moves(moves: Sequence[Move]) -> list[str]:
-    """A row for each change. Files are named if the changes lie in more than one."""
-    rows: dict[tuple[str, str], list[str]] = {}
+    """A row for each change. Files are named if there are several, and lines if a package has several changes."""
+    rows: dict[tuple[str, str], list[Location]] = {}
     for move in moves:
         new = move.specifier.removeprefix("==")
         change = (
@@ -71,12 +73,18 @@ def format_moves(moves: Sequence[Move]) -> list[str]:
             change = f"-> {move.pin}" if move.new_name else "comment out"
         elif not (move.after or move.specifier):
             change = "remove the path"
-        rows.setdefault((move.name, change), []).append(move.location.path if move.location else "")
-    has_files = len({path for paths in rows.values() for path in paths}) > 1
+        rows.setdefault((move.name, change), []).append(move.location or Location(""))
+    names = Counter(name for name, _ in rows)
+    has_files = len({place.path for places in rows.values() for place in places}) > 1
+
+    def locate(name: str, places: list[Location]) -> str:
+        shown = (format_location(each) if names[name] > 1 else each.path * has_files for each in places)
+        return format_list(shown, most=3)
+
     widths = [max(len(row[column]) for row in rows) for column in (0, 1)]
     return [
-        f"  {name:{widths[0]}}  {change:{widths[1]}}  {format_list(paths, most=3) * has_files}".rstrip()
-        for (name, change), paths in rows.items()
+        f"  {name:{widths[0]}}  {change:{widths[1]}}  {locate(name, places)}".rstrip()
+        for (name, change), places in rows.items()
     ]
 
 

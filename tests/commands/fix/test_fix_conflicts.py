@@ -4,6 +4,10 @@ from pathlib import Path
 
 import pytest
 
+from envdoctor.model.facts import Location
+from envdoctor.model.findings import Move
+from envdoctor.report.plans import format_moves
+
 
 def test_a_faulty_package_that_only_an_earlier_step_needed_gets_a_pin(envdoctor):
     """The first step brings kernels with transformers 5, and the second leaves it installed."""
@@ -145,3 +149,8 @@ def test_an_entry_for_several_faults_has_no_advice_that_fixes_only_one(envdoctor
     )
     report = envdoctor("check", ".").out
     assert "too new for this stack (2 faults" in report and "<=5.14.1" not in report
+
+
+def test_two_changes_of_one_package_name_their_lines():
+    moves = [Move("torchao", f"==0.{n}.0", location=Location("setup.sh", n), after="trl") for n in (17, 18)]
+    assert [row.split()[-1] for row in format_moves(moves)] == ["setup.sh:17", "setup.sh:18"]
