@@ -65,7 +65,7 @@ def _list_users(
 class _Name(NamedTuple):
     dotted: str
     is_sure: bool
-    is_class_import: bool
+    is_member_import: bool
 
 
 class UsageFinder:
@@ -128,7 +128,7 @@ class UsageFinder:
 
     def _find_file_names(self, path: str) -> set[_Name]:
         uses = (use for use in self.uses.get(path, ()) if not use.target.module.startswith("torch"))
-        return {_Name(use.target.dotted, use.is_sure, _is_class_import(use)) for use in uses}
+        return {_Name(use.target.dotted, use.is_sure, _is_member_import(use)) for use in uses}
 
 
 _last: dict[object, UsageFinder] = {}
@@ -170,12 +170,12 @@ class PartUsage:
         return self._collect("dynamic").union({"*"}.intersection(self._started or ()), *by_others)
 
     def _collect_names(self, at_import: bool, surely: bool) -> str:
-        """A line for each name. A fault at run time needs more than the import of a class."""
+        """A line for each name. A fault at run time needs more than the import of a class or a function."""
         every = self._finder.list_names(self._own) | self._finder.list_names(self._others)
         chosen = [name for name in every if name.is_sure or not surely]
         if not at_import:
             roots = {_get_root(name.dotted) for name in chosen}
-            chosen = [name for name in every if _get_root(name.dotted) in roots and not name.is_class_import]
+            chosen = [name for name in every if _get_root(name.dotted) in roots and not name.is_member_import]
         # Only some packages' uses are read. For the others, an import must stand for any use.
         names = {name.dotted for name in chosen} | (self._imports - self._finder.indexed)
         return sys.intern(
@@ -270,8 +270,8 @@ def _select_named(rule: Rule) -> list[str]:
     return [part for part in rule.part if "." in part or (rule.derived and " " not in part)]
 
 
-def _is_class_import(use: CodeUse) -> bool:
-    return use.kind == "import" and use.target.last[:1].isupper()
+def _is_member_import(use: CodeUse) -> bool:
+    return use.kind == "import" and bool(use.target.attributes)
 
 
 def _replaces_method(use: CodeUse) -> bool:

@@ -162,3 +162,12 @@ def test_unsloth_does_not_run_every_trainer_that_it_imports(judge, trainer, is_s
     pins = "unsloth==2024.11.7\ntrl==0.11.4\ntransformers==4.46.3\n"
     code = f"import unsloth\nimport trl\ntrl.{trainer}(m).train()"
     assert (judge("trl-get-batch-samples-clash", pins, code, "") in ("error", "warning")) == is_struck
+
+
+@pytest.mark.parametrize(("call", "expected"), [("load_dataset(name)", "error"), ("", "note")])
+def test_a_function_that_is_only_imported_is_not_used(judge, call, expected):
+    code = f"from datasets import load_dataset\n{call}\n{LOOP}"
+    assert (
+        judge("datasets-new-fsspec", "transformers==4.49.0\ndatasets==2.14.4\nfsspec==2025.3.2\n", code)
+        == expected
+    )
