@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from envdoctor.knowledge.expressions import FactTest, PackageTest, list_tests
 from envdoctor.knowledge.loader import Matrix
-from envdoctor.knowledge.rule import Rule, fill_title
+from envdoctor.knowledge.rule import Rule, fill_title, list_missing_packages
 from envdoctor.model.facts import Fact, Location, Observation, Package, Severity
 from envdoctor.model.findings import SEVERITIES, Finding, least_severe
 from envdoctor.model.keys import BUILD_KEYS, DRIVER, GPU, SUPPORT_KEYS, Key
@@ -78,6 +78,7 @@ def apply_rule(rule: Rule, context: Context, matrix: Matrix) -> Finding | None:
             or needed_use
             or _is_often_harmless(rule, matrix)
             or _needs_unseen_setting(rule, context)
+            or (doubt and _is_in_another_stack(rule, context))
         )
     severity = least_severe(
         max_severity_of(rule), "note" if is_unlikely else "warning" if doubt or common is None else "error"
@@ -181,6 +182,14 @@ def _is_beside_training(rule: Rule, context: Context) -> bool:
     if rule.derived:
         return rule.stage == "import" and not (context.usage and ScriptKey.COMMAND in context.values)
     return rule.stage == "run" and _value_of(Key.LAUNCH_ROLE, context) in ("server", "infer")
+
+
+def _is_in_another_stack(rule: Rule, context: Context) -> bool:
+    """The job most likely runs on the repository's other install, which has the missing package."""
+    code = context.facts.code
+    return bool(
+        code and code.requested.intersection(list_missing_packages(rule)) - context.facts.packages.keys()
+    )
 
 
 def _is_often_harmless(rule: Rule, matrix: Matrix) -> bool:

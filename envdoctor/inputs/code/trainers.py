@@ -8,11 +8,15 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 from envdoctor.inputs.code.files import PythonFile
 from envdoctor.inputs.code.scanner import FileScan
-from envdoctor.model.code import CodeUse
+from envdoctor.model.code import CodeUse, Symbol
 
 _ARGUMENTS = re.compile(r"transformers\..*TrainingArguments|trl\..*(?<!Model)Config")
 _TRAINER = re.compile(r"(transformers|trl)\..*Trainer")
 _METHOD = re.compile(r"(?<![a-z])(sft|dpo|grpo|ppo|kto|orpo|reward)(?![a-z])")
+
+
+def is_training_class(target: Symbol) -> bool:
+    return bool(_TRAINER.fullmatch(target.dotted) or _ARGUMENTS.fullmatch(target.dotted))
 
 
 def select_by_method(

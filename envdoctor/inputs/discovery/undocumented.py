@@ -155,7 +155,8 @@ class _Rater:
             ):
                 yield document
             elif is_read and (rated := self._rate(name, document)):
-                stacks = (each._replace(is_documented=self._shows_jobs) for each in rated.stacks)
+                is_documented = self._shows_jobs or document.kind == "notebook"  # It shows its own steps.
+                stacks = (each._replace(is_documented=is_documented) for each in rated.stacks)
                 yield rated._replace(stacks=tuple(stacks))
             elif document.kind == "script" and document.is_launch_only and self._is_own(name):
                 yield document._replace(is_aside=True)
@@ -213,6 +214,8 @@ class _Rater:
             return _assume(document, _NOT_MENTIONED, True)
         if self._is_second_list(name, document) and not (self._has_training and os.sep in name):
             return _assume(document, _NOT_REQUIRED, False)
+        if self._is_for_image(document):
+            return _assume(document, _NOT_REQUIRED, True)
         if self._is_for_service(name, document):
             document = _install_after(document, "the image of the training service")
         if not (self._has_install or self._has_training or is_stray) or document.report:
@@ -238,6 +241,14 @@ class _Rater:
         if self._has_training and os.sep in name:
             return None
         return _assume(document, _NOT_MENTIONED, True)
+
+    def _is_for_image(self, document: Document) -> bool:
+        """The README only builds an image that installs this list, with a Python and other steps of its own."""
+        image = (
+            self._documents.get("Dockerfile") if self._manual.builds_image and not self._has_steps else None
+        )
+        is_used = image and image.stacks and os.path.realpath(document.path) in image.uses
+        return bool(is_used) and document.kind in _PACKAGE_FILES
 
     def _is_for_service(self, name: str, document: Document) -> bool:
         """A service installs the list that is uploaded with the script, in an image that has torch already."""
@@ -280,7 +291,9 @@ class _Rater:
         """The files that install packages."""
         documents = self._documents.items()
         return [
-            name for name, each in documents if each.stacks or (each.is_unread and each.kind == "dockerfile")
+            name
+            for name, each in documents
+            if each.stacks or each.mistakes or (each.is_unread and each.kind == "dockerfile")
         ]
 
     def _is_second_list(self, name: str, document: Document) -> bool:

@@ -14,7 +14,10 @@ from envdoctor.inputs.requirements import RequirementsReader
 from envdoctor.inputs.shell.files import ScriptFiles
 from envdoctor.inputs.shell.reader import Branch
 from envdoctor.inputs.shell.state import SOME_TEXT
+from envdoctor.knowledge.loader import load_matrix
 from envdoctor.model.facts import Facts, Unchecked
+
+_FROM_COLAB = r'"colab": *\{|from google\.colab '
 
 
 def read_notebook(text: str, path: str, reader: RequirementsReader) -> ScriptFacts:
@@ -29,7 +32,9 @@ def read_notebook(text: str, path: str, reader: RequirementsReader) -> ScriptFac
     launch = script.finish_jobs()
     if not launch.jobs and may_launch(text, "python"):
         launch = _read_python_cells(text, script.files)
-    return ScriptFacts(script.installs.list_stacks(Facts(path)), launch)
+    hosted = load_matrix().policy["on_colab"] if re.search(_FROM_COLAB, text) else ()
+    stacks = script.installs.list_stacks(Facts(path))
+    return ScriptFacts([each._replace(omitted=each.omitted.union(hosted)) for each in stacks], launch)
 
 
 def extract_python(text: str, path: str, is_valid: Callable[[str], bool] = bool) -> str:
@@ -65,7 +70,9 @@ def _locate_parts(
 
 
 def _find_python(source: str) -> Iterator[tuple[str, Branch]]:
-    """A cell's code, less the commands to IPython."""
+    """A cell's code, less the commands to IPython, which also removes the indentation of its first line."""
+    if indented := re.match(r"(?:[ \t]*\n)*([ \t]+)", source):
+        source = re.sub(f"(?m)^{indented[1]}", "", source)
     if not source.lstrip().startswith(("%%", "pip ")):
         yield re.sub(r"(?m)^([ \t]*)[!%](?:.*\\\n)*.*", r"\1pass", source), ()
 

@@ -96,13 +96,11 @@ class Lookups:
     def choose(self, node: ast.expr, command: JobBuilder) -> ast.expr:
         """Of `a if args.switch else b`, the side that the command selects."""
         choice = self._follow(node)
-        if (
-            isinstance(choice, ast.IfExp)
-            and (test := self.find(choice.test, command))
-            and type(test.value) is bool
-        ):
-            return choice.body if test.value else choice.orelse
-        return node
+        if not isinstance(choice, ast.IfExp):
+            return node
+        test = self.find(choice.test, command) or self._follow(choice.test)
+        is_known = isinstance(test, Setting | ast.Constant) and type(value := test.value) is bool
+        return (choice.body if value else choice.orelse) if is_known else node
 
     def find_option(self, name: str, command: JobBuilder) -> Setting | None:
         """The value of an option of the file's parser. A recipe or an abbreviation may replace its default."""

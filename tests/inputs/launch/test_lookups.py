@@ -41,6 +41,7 @@ def write_script(value, before=""):
         ("steps", 'steps = cfg["train"]["steps"]', 4),
         ('cfg["size"]', "", 3),
         ('2 if cfg["fast"] else 1', "", 2),
+        ("2 if fast else 1", "fast = False", 1),
         ("steps", 'steps = 2 if cfg.get("slow") else cfg["size"]', 3),
         ('2 if cfg["other"] else 1', "", UNKNOWN),
         ('cfg["grpo"]["size"]', "", UNKNOWN),
