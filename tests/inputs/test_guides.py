@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from envdoctor.inputs.installs.guide import read_guide
+from envdoctor.inputs.installs.markdown import is_side_task
 from envdoctor.inputs.python_version import find_stated_python
 from envdoctor.inputs.requirements import RequirementsReader
 from envdoctor.inputs.stacks import read_stacks
@@ -178,3 +179,8 @@ def test_a_folded_block_for_another_accelerator_is_skipped():
 def test_a_step_above_the_install_section_runs_before_it():
     text = "## Data" + block("pip install datasets") + "## Install" + block("pip install trl")
     assert [each[0] for each in summarise(read("README.md", text))] == ["trl", "datasets | trl"]
+
+
+@pytest.mark.parametrize(("title", "is_side"), [("环境部署", False), ("快速部署", False), ("模型部署", True)])
+def test_a_chinese_heading_about_setting_up_is_no_side_task(title, is_side):
+    assert is_side_task(title) == is_side

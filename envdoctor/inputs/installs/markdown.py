@@ -50,7 +50,8 @@ _OPTIONAL_TITLE = (
 _TRAINING = r"(?i)train|fine-?_?tun|(?<![a-z])(sft|dpo|ppo|grpo|rl|rlhf)(?![a-z])|微调|训练"
 _SIDE_TASK = (
     r"(?i)(?<![a-z])(eval|infer|demo|deploy|benchmark|faq|troubleshoot|contribut|gradio|web_?ui|retriever"
-    r"|(tests?|testing|serv(e|er|ing)|issues?|legacy|archived?)(?![a-z]))|推理|模型服务|评测|评估|部署|常见问题"
+    r"|(tests?|testing|serv(e|er|ing)|issues?|legacy|archived?)(?![a-z]))|推理|模型服务|评测|评估|常见问题"
+    r"|(?<!环境|快速|安装)部署"  # "deploy", which after these words means "set up"
     r"|^\W*(latest |recent |what.s )?(news?|updates?|change ?log|to-?dos?|新闻|更新日志)\W*$"
 )
 _ABOUT_RESULTS = r"(?i)(?<![a-z])(plot|visuali[sz]e)_"  # as in plot_training.py
