@@ -184,3 +184,21 @@ def test_a_step_above_the_install_section_runs_before_it():
 @pytest.mark.parametrize(("title", "is_side"), [("环境部署", False), ("快速部署", False), ("模型部署", True)])
 def test_a_chinese_heading_about_setting_up_is_no_side_task(title, is_side):
     assert is_side_task(title) == is_side
+
+
+def test_a_block_that_was_never_closed_hides_no_step():
+    text = "1. Clone\n```bash\ncd app\n\n2. Install\n```bash\npip install trl\n"
+    assert summarise(read("README.md", text)) == [("trl", None, False)]
+
+
+LISTED = "## Requirements\n- Python 3.10\n- PyTorch 2.5+\n* **TRL** 0.15\n- `peft==0.14.0`\n- A GPU\n## News\n- vllm"
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [({}, "torch>=2.5 trl==0.15.* peft==0.14.0"), ({"requirements.txt": "transformers"}, "transformers")],
+)
+def test_a_readme_may_list_its_packages(files, expected):
+    for name, text in {"README.md": LISTED, **files}.items():
+        Path(name).write_text(text)
+    assert [steps(each) for each in read_stacks(["."])] == [[expected]]

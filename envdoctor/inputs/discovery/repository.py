@@ -10,7 +10,8 @@ from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from envdoctor.errors import InputError
 from envdoctor.inputs.aliases import names_other_accelerator
 from envdoctor.inputs.discovery.folders import folders_above, list_script_folders
-from envdoctor.inputs.discovery.manual import read_manual_page
+from envdoctor.inputs.discovery.listed import add_listed_packages
+from envdoctor.inputs.discovery.manual import is_readme, read_manual_page
 from envdoctor.inputs.discovery.pairing import find_core_requests
 from envdoctor.inputs.discovery.sequences import follow_sequences
 from envdoctor.inputs.discovery.undocumented import follow_readmes
@@ -45,7 +46,12 @@ def read_folder(folder: str, find_settings: FindSettings) -> tuple[list[Document
     found = list(find_files(folder, find_settings))
     files = [path for path in found if isinstance(path, str)]
     inputs = [path for path in found if isinstance(path, InputError) or may_hold_facts(path)]
-    return select_independent(list(read_all(inputs, find_settings)), files, find_settings, folder)
+    documents = list(read_all(inputs, find_settings))
+    for readme in (
+        path for path in files if is_readme(path) and os.path.samefile(os.path.dirname(path) or ".", folder)
+    ):
+        documents = add_listed_packages(documents, readme)
+    return select_independent(documents, files, find_settings, folder)
 
 
 def read_all(

@@ -29,7 +29,7 @@ _LAUNCH = re.compile(
 _BARE_COMMAND = re.compile(r"(pip3? install -|conda create -|python3? (-m |\S+\.py\b))[^`]*$")  # in no block
 _CREATE = re.compile(r"(conda|mamba|micromamba) create ")
 _PROMPT = re.compile(r"\s*(?:>\s*)*(?:\([\w.-]+\) *)?(?:[$!%] *)?")
-_FENCE = re.compile(r"[\s>*-]*(```|~~~)[^`]*$")
+_FENCE = re.compile(r"[\s>*-]*(?:```|~~~)~*([^`]*)$")
 _INSTALL_TITLE = r"install|set(ting)?[ -]?up|environment|requirement|dependenc|prerequisite|安装|环境|依赖"
 _START_TITLE = r"quick ?start|get(ting)? started|prepar|^\W*(step|option)\b|快速"
 # Leaving out a needed step gives false errors, so only clear wording makes a step optional.
@@ -59,7 +59,8 @@ _OTHER_SYSTEM = r"(?i)\b(mac ?(os)?|windows|apple silicon|cpu[- ]only|for cpu)\b
 _TORCH = r"\W{0,3}(?:py)?torch\b(?:\]\(\S+\))?(?:[ `*=]*(?:version )?v?(\d\.\d+\.\d)(?![\w+]| or))?"
 _ASKS_FOR_TORCH = rf"(?i)(?<!also )(?:\binstall |安装){_TORCH}|\bsure (?:that |you have )?{_TORCH}.*installed"
 _OTHER_STEPS = (
-    r"(?i)\b(refer to|follow)\b(.*\]\(.*\b(set ?up|install)|.*\b(instruction|set ?up|install).*\]\()"
+    r"(?i)\b(refer to|follow|by following)\b( the\s+)?"
+    r"(.*\]\(.*\b(set ?up|install)|.*\b(instruction|set ?up|install).*\]\()"
 )
 _AT_TOP = r"(?i)\b(root (dir|folder|of)|(project|repo|repository) root)|根目录"
 _MAX_LINES_APART = 15
@@ -109,12 +110,30 @@ def split_side_tasks(text: str, is_rst: bool) -> tuple[str, str]:
     outline, in_fence = _Outline(), False
     parts: tuple[list[str], list[str]] = [], []
     for number, line, title_level in _split_lines(text, is_rst):
-        in_fence ^= bool(_FENCE.match(line))
+        in_fence = _is_in_fence(line, in_fence)
         if title_level and not in_fence:
             outline.enter(title_level, line, number)
         if not re.search("[├└│]|[|`]-- ", line):
             parts[outline.task == "side"].append(f"{line}\n")
     return "".join(parts[0]), "".join(parts[1])
+
+
+def _is_in_fence(line: str, was_in_fence: bool) -> bool:
+    """A fence that names a language opens a block, even if the author never closed the last one."""
+    fence = _FENCE.match(line)
+    return was_in_fence if fence is None else not was_in_fence or fence[1].strip().isalpha()
+
+
+def find_list_items(text: str) -> list[_Text]:
+    """The lines under the headings about installing, without their bullets and emphasis."""
+    outline, in_fence, items = _Outline(), False, []
+    for number, line, title_level in _split_lines(text, False):
+        in_fence = _is_in_fence(line, in_fence)
+        if title_level and not in_fence:
+            outline.enter(title_level, line, number)
+        elif outline.is_install and outline.task != "side":
+            items.append((re.sub(r"^\s*[-+]|[`*]|\s#.*", "", line).strip(), number))
+    return items
 
 
 def find_launches(text: str, is_rst: bool) -> list[Snippet]:
@@ -179,7 +198,7 @@ def _scan(text: str, is_rst: bool, command: re.Pattern[str]) -> Iterator[Snippet
             outline.summary = tags[-1], number
         is_code = in_fence or line.startswith(("    ", "\t") + ("  ",) * is_rst) or _BARE_COMMAND.match(line)
         if _FENCE.match(line):
-            in_fence, remark = not in_fence, ""
+            in_fence, remark = _is_in_fence(line, in_fence), ""
             lead = lead if in_fence else ("", 0)
         elif title_level and not in_fence:
             outline.enter(title_level, line, number)
@@ -223,7 +242,7 @@ class _Outline:
     def __init__(self) -> None:
         self._titles: list[tuple[int, str, int]] = []
         self._first = sys.maxsize  # the line of the first heading
-        self._section, self._is_install = 0, False
+        self._section, self.is_install = 0, False
         self._last_line = 0  # of a command
         self.task: Task = ""
         self.summary: _Text = "", 0  # the title of the <details> block that the line is in
@@ -234,8 +253,8 @@ class _Outline:
         is_install = re.search(_START_TITLE, title, re.I) or any(
             re.search(_INSTALL_TITLE, text, re.I) for _, text, _ in self._titles
         )
-        self._section += not (is_install and self._is_install)
-        self._is_install = bool(is_install)
+        self._section += not (is_install and self.is_install)
+        self.is_install = bool(is_install)
         # The page's own title describes the whole project.
         self.task = _find_task(
             [text for level, text, number in self._titles if level > 1 or number > self._first]
@@ -257,6 +276,4 @@ class _Outline:
         option = options[0] if options else 0
         at_top = lead[1] > self._last_line and re.search(_AT_TOP, lead[0]) is not None
         self._last_line = line
-        yield Snippet(
-            code, line, self._section, self._is_install, option, self.task, False, is_hosted, at_top
-        )
+        yield Snippet(code, line, self._section, self.is_install, option, self.task, False, is_hosted, at_top)
