@@ -13,6 +13,7 @@ class ScriptKey:
     BRANCH = "script.branch"  # "condition:arm" for each condition around the command
     BREAK = "script.break"  # why the command ends too early
     CALL = "script.call"  # the job is a call in a Python file
+    CONFIG_REPLACED = "script.config_replaced"  # an imported package builds the config, and may correct it
     CHANGED_LATER = "script.changed_later"  # the Python file changes the config after making it
     COMMAND = "script.command"  # its origin is the line of the script that starts the job
     EVERY_GPU = "script.every_gpu"  # one process starts for each visible GPU

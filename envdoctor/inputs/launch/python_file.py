@@ -31,7 +31,10 @@ from envdoctor.model.keys import ARGUMENT, FLAG, Key
 from envdoctor.model.script_keys import ScriptKey
 from envdoctor.redaction import is_secret_name
 
-_SETS_VARIABLE = re.compile(r"environ(?:\[[^\]]{1,200}\]\s*=|\.setdefault|\.update)")
+_PARSED_ARGUMENTS = "training_args"
+_SETS_VALUE = re.compile(
+    rf"environ(?:\[[^\]]{{1,200}}\]\s*=|\.setdefault|\.update)|{_PARSED_ARGUMENTS}\.\w+ = "
+)
 _LOOP = r"\.backward\(|optim\w*\.step\("
 _KEPT = 32  # a repository's many scripts start the same few programs
 # A Python program passes these to the model or the trainer, not to the config.
@@ -64,6 +67,7 @@ def read_started_python_jobs(path: str, text: str, outer: JobBuilder, files: Scr
             module.apply_default_recipe(outer, files)
             module.set_variables(outer)
             jobs = module.list_jobs(outer)
+            module.replace_parsed_flags(outer)
     has_loop = bool(jobs and re.search(_LOOP, text))
     if jobs and (any(job.get(Key.LAUNCH_ROLE) == "trainer" for job in jobs) or not (methods or has_loop)):
         return jobs
@@ -88,7 +92,7 @@ def _skim(text: str) -> tuple[list[Framework], list[str], bool]:
     frameworks = [by_import[name] for name in dict.fromkeys(imported)]
     patterns = [each.launch.trainer_class for each in frameworks if each.launch.trainer_class]
     methods = list({method for pattern in patterns for method in re.findall(rf"\b{pattern}\b", text)})
-    return frameworks, methods, may_launch(text, "python") or bool(_SETS_VARIABLE.search(text))
+    return frameworks, methods, may_launch(text, "python") or bool(_SETS_VALUE.search(text))
 
 
 @functools.lru_cache(maxsize=_KEPT)
@@ -170,6 +174,14 @@ class _Module:
     def list_jobs(self, outer: JobBuilder) -> list[JobBuilder]:
         return [self._build_job(call, program, outer) for call, program in self.programs]
 
+    def replace_parsed_flags(self, job: JobBuilder) -> None:
+        """An assignment to the arguments that the file's parser gave replaces the command's option."""
+        for target, value in self.assignments:
+            if isinstance(target, ast.Attribute) and self._resolve_name(target.value) == _PARSED_ARGUMENTS:
+                job.flags.pop(target.attr, None)
+                for name, setting in self._read_settings(target.attr, value):
+                    job.flags[name] = setting._replace(text=SOME_TEXT) if self._is_guarded(value) else setting
+
     def set_variables(self, job: JobBuilder) -> None:
         for name, setting, overrides in self.variables:
             if overrides or name not in job.variables:
@@ -248,6 +260,8 @@ class _Module:
         job.put(ScriptKey.CALL, True)
         if self.is_patched or self._is_guarded(call):
             job.put(ScriptKey.LENIENT, True)
+        if self.is_patched:
+            job.put(ScriptKey.CONFIG_REPLACED, True)
         job.flags, job.known_unset = {}, job.known_unset | {FLAG}
         self.set_variables(job)
         arguments = [(keyword.arg, keyword.value) for keyword in call.keywords]
@@ -269,8 +283,8 @@ class _Module:
             self._apply_model_code(job, outer)
         return job
 
-    def _is_guarded(self, call: ast.Call) -> bool:
-        return any(first <= call.lineno <= last for first, last in self.guarded)
+    def _is_guarded(self, node: ast.expr) -> bool:
+        return any(first <= node.lineno <= last for first, last in self.guarded)
 
     def _apply_later_changes(self, call: ast.Call, job: JobBuilder) -> None:
         holders = {self._resolve_name(target) for target, value in self.assignments if value is call}

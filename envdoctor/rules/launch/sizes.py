@@ -96,6 +96,8 @@ def _check_generation_groups(job: Job) -> Iterator[Observation]:
         return
     if FLAG("generation_batch_size") in job.values:
         keys = [FLAG("generation_batch_size")]
+    elif ScriptKey.CONFIG_REPLACED in job.values and FLAG("steps_per_generation") not in job.values:
+        return  # The batch size becomes the size of a group.
     else:
         keys = [ScriptKey.BATCH_SIZE, Key.LAUNCH_PROCESSES]
         if not get_value(job, ScriptKey.GROUPS_EACH_STEP):

@@ -149,3 +149,24 @@ def test_an_inference_script_does_not_make_every_file_part_of_a_job(check, user,
     pins = "vllm==0.7.2\ntransformers==4.49.0\ndatasets==2.14.4\nfsspec==2025.3.2\n"
     write({**files, "requirements.txt": pins, "run.sh": "torchrun train.py"})
     assert check(".")["datasets-new-fsspec"] == severity
+
+
+@pytest.mark.parametrize(("imports", "is_refused"), [("import unsloth", False), ("", True)])
+def test_unsloth_corrects_the_batch_of_grpo(check, imports, is_refused):  # noqa: F811
+    config = "trl.GRPOConfig(per_device_train_batch_size=1, num_generations=8)"
+    script = f"{imports}\nimport trl\ntrl.GRPOTrainer(m, r, {config}).train()"
+    write({"train.py": script, "run.sh": "python train.py", "requirements.txt": "unsloth\ntrl==0.24.0"})
+    assert ("launch-grpo-batch-misfit" in check(".")) == is_refused
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ("training_args.packing = False", None),
+        ("if short:\n    training_args.packing = False", UNKNOWN),
+        ("", True),
+    ],
+)
+def test_an_assignment_replaces_a_parsed_option(change, expected):
+    write({"train.py": f"import trl\n{change}\ntrl.SFTTrainer(m, training_args).train()"})
+    assert values(only_job("python train.py --packing"), ["packing"]) == {"packing": expected}
