@@ -138,7 +138,7 @@ class _Prediction:
             unchecked.append(UnstatedTarget("Python", why))
         was_partial = given.packages and given.completeness != "all"
         contents = None
-        if given.code and not (was_partial or self._failed_step):
+        if (given.code or given.jobs) and not (was_partial or self._failed_step):
             from envdoctor.resolve.contents import list_contents
 
             present = {name: Package(name) for name in given.omitted} | self._packages

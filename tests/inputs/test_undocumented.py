@@ -242,3 +242,17 @@ def test_a_package_of_another_documented_install_is_not_missing(check, other, se
     script = "import transformers\ntransformers.Trainer(m).train()"
     write({"README.md": block(*steps, "python train.py"), "train.py": script})
     assert check(".")["trainer-needs-accelerate"] == severity
+
+
+def test_a_framework_that_is_installed_by_another_page_may_bring_any_package(check):
+    steps = "## Setup\n1. Install verl by following the\n   [installation guide](https://verl.example/).\n"
+    write(
+        {"README.md": steps + block("pip install openai", "python train.py"), "train.py": "import datasets"}
+    )
+    assert "code-not-installed" not in check(".")
+
+
+@pytest.mark.parametrize(("helper", "severity"), [("", "warning"), ("qwen-vl-utils", None)])
+def test_a_helper_is_missed_without_any_python_file(check, helper, severity):
+    write({"run.sh": f"pip install ms-swift==4.6.0 {helper}\nswift sft --model Qwen/Qwen3.5-0.8B"})
+    assert check(".").get("swift-needs-qwen-vl-utils") == severity
