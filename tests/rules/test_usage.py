@@ -171,3 +171,19 @@ def test_a_function_that_is_only_imported_is_not_used(judge, call, expected):
         judge("datasets-new-fsspec", "transformers==4.49.0\ndatasets==2.14.4\nfsspec==2025.3.2\n", code)
         == expected
     )
+
+
+@pytest.mark.parametrize(
+    ("trl", "script", "expected"),
+    [
+        ("0.23.1", "python train.py", "error"),
+        ("0.24.0", "python train.py", None),
+        ("0.24.0", "trl sft", None),
+    ],
+)
+def test_the_parser_of_a_newer_trl_supplies_a_missing_type(judge, trl, script, expected):
+    pins = f"transformers==4.56.1\naccelerate==1.7.0\ntrl=={trl}\n"
+    code = "import trl\nargs = trl.TrlParser(trl.SFTConfig).parse_args_and_config()\ntrl.SFTTrainer(m, args).train()"
+    assert (
+        judge("transformers-456-parallelism-config", pins, code * (script != "trl sft"), script) == expected
+    )

@@ -41,8 +41,8 @@ def apply_accelerate_sharding(options: Mapping[str, Setting], job: JobBuilder, f
             job.values[ARGUMENT(size)] = setting.fact
     if not (deepspeed := options.get("use_deepspeed") or kinds.get("deepspeed")):
         return
-    if leaves := options.get("deepspeed_moe_layer_cls_names"):
-        job.values[ARGUMENT("deepspeed_moe_layer_cls_names")] = leaves.fact
+    for name in options.keys() & {"deepspeed_moe_layer_cls_names", "zero3_init_flag"}:
+        job.values[ARGUMENT(name)] = options[name].fact
     if "deepspeed_config_file" in options:
         _apply_deepspeed(options["deepspeed_config_file"], job, files)
         return

@@ -292,3 +292,10 @@ def test_any_command_line_gives_jobs_or_a_message(words):
             assert all(
                 job.origin.line for job in read_launch(start + " ".join(words), ScriptFiles("run.sh")).jobs
             )
+
+
+def test_accelerate_may_turn_off_the_sharded_loading_of_zero3(project):
+    config = "distributed_type: DEEPSPEED\ndeepspeed_config:\n  zero_stage: 3\n  zero3_init_flag: false\n"
+    (project / "a.yaml").write_text(config)
+    job = only_job("accelerate launch --config_file a.yaml train.py")
+    assert job.values["arg.zero3_init_flag"].value is False
