@@ -19,7 +19,7 @@ from envdoctor.config import Config
 from envdoctor.knowledge.frameworks import get_framework
 from envdoctor.knowledge.loader import load_matrix
 from envdoctor.model.findings import Finding, least_severe
-from envdoctor.model.keys import FLAG, Key
+from envdoctor.model.keys import ARGUMENT, FLAG, Key
 from envdoctor.wording import format_count, format_list
 
 _MAX_SIDE_BY_SIDE = 4
@@ -89,12 +89,14 @@ class _JobTrial:
 
     async def _leave_out_unknown(self, attempt: TrialAttempt, verdict: Verdict, resumes: bool) -> Verdict:
         """A setting that the reference does not know may be meant to change the result."""
-        refused = [FLAG(name) for name in attempt.data.get("unknown_arguments", "").split()]
-        unknown = [key for key in plans.list_unknown(self.plan) if key not in refused + self.off]
+        unknown = [
+            key for key in plans.list_unknown(self.plan) if key not in self._list_refused(attempt) + self.off
+        ]
         names = ", ".join(key.partition(".")[2] for key in unknown)
-        if unknown and verdict.passed and not verdict.faults:
+        if not unknown:
+            return verdict
+        if all(each.is_always_wrong for each in verdict.faults):
             self.outcome.add_unchecked(f"the effect of {names}", "the reference does not know these settings")
-        if not unknown or not verdict.faults:
             return verdict
         first = verdict.faults[0]
         sure = [each for each in verdict.faults if each.is_always_wrong and each.severity == "error"]
@@ -108,18 +110,25 @@ class _JobTrial:
         self.outcome.show_progress(f"trying again without {names}")
         second = await TrialAttempt(self.group, self.number, self.plan, self.off, resumes).run()
         remaining = [each.rule_id for each in second.faults]
-        changes = "; ".join(each.summary for each in verdict.faults if each.rule_id not in remaining)
+        gone = [each for each in verdict.faults if each.rule_id not in remaining]
+        second.faults.extend(each for each in gone if each.is_always_wrong)
+        changes = "; ".join(each.summary for each in gone if not each.is_always_wrong)
         why = "the reference does not know these settings, so the results are from a trial without them"
         self.outcome.add_unchecked(names, f"{why}. With them: {changes}" if changes else why)
         return second
+
+    def _list_refused(self, attempt: TrialAttempt) -> list[str]:
+        """The settings for which the installed config classes have no field."""
+        names = attempt.data.get("unknown_arguments", "").split()
+        own = [key for key in self.plan.settings if FLAG.holds(key) or ARGUMENT.holds(key)]
+        return [key for key in own if key.split(".")[1] in names]
 
     def _report_gaps(self, attempt: TrialAttempt) -> None:
         if error := attempt.data.get("model_error"):
             what = f"the {self.plan.model['model_type']} architecture"
             self.outcome.add_unchecked(what, f"a tiny copy of it could not be built ({error})")
-        unknown = attempt.data.get("unknown_arguments", "").split()
-        if flags := [name for name in unknown if FLAG(name) in self.plan.settings]:
-            self.outcome.add_unchecked(", ".join(flags), "the installed trainer has no such setting")
+        if names := [key.partition(".")[2] for key in self._list_refused(attempt)]:
+            self.outcome.add_unchecked(", ".join(names), "the installed config classes have no such setting")
         if attempt.nodes[1:]:
             self.outcome.add_unchecked("save and resume", "the nodes share no temporary folder")
 

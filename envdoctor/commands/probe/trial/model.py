@@ -12,7 +12,7 @@ from envdoctor.inputs.models import find_in_cache
 from envdoctor.inputs.text import read_text
 from envdoctor.knowledge.loader import load_matrix
 from envdoctor.knowledge.models import load_model_tables
-from envdoctor.model.facts import Job, Unchecked
+from envdoctor.model.facts import Job
 from envdoctor.model.keys import Key
 from envdoctor.rules.launch.jobs import get_value
 
@@ -36,7 +36,7 @@ def find_sampling(job: Job) -> dict[str, float]:
     return {name: given[name] for name in _SAMPLING if isinstance(given.get(name), int | float)}
 
 
-def find_model(job: Job, table: dict[str, Any], gaps: list[Unchecked]) -> dict[str, Any]:
+def find_model(job: Job, table: dict[str, Any]) -> dict[str, Any] | None:
     """Its config.json. If that is not on this machine, a config with only the type that its name shows."""
     name, config = str(get_value(job, Key.MODEL) or ""), _read_model_file(job, "config.json")
     if isinstance(config.get("model_type"), str):
@@ -44,7 +44,4 @@ def find_model(job: Job, table: dict[str, Any], gaps: list[Unchecked]) -> dict[s
     named = load_model_tables(load_matrix().section).identify(name)
     if model_type := get_value(job, Key.MODEL_TYPE) or (named and named.types.partition(" ")[0]):
         return {"model_type": model_type, **table["configs"].get(model_type, {})}
-    default: dict[str, Any] = table["default"]
-    why = f"its config.json was not found, so the trial used {default['model_type']}; name it with --model"
-    gaps.append(Unchecked(f"the architecture of {name or 'the model'}", why))
-    return default
+    return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from envdoctor.commands.probe.trial.model import find_model
@@ -20,6 +20,8 @@ Table = dict[str, Any]
 DEFAULT_FRAMEWORK = "transformers"
 _MAX_RANKS, _MAX_ACCUMULATION, _MAX_BATCH = 8, 4, 2
 _ONLINE = ("grpo", "rloo")
+_OWN, _NOT_COPIED = "the trial has its own values", "the trial does not copy these settings"
+_NEEDS_GPU = "it needs a GPU"
 # Switches that change the trial's own data or model, and no setting of the job.
 MASKS, SHORT_WINDOW, MIXED_IMAGES, ARCHITECTURE = "masks", "short window", "mixed images", "architecture"
 CONVERSATIONS, IDLE_EXPERT = "conversations", "idle expert"
@@ -102,7 +104,11 @@ def make_plan(job: Job, facts: Facts, ranks: int, on_gpu: bool) -> TrialPlan:
     own = "data, tokenizer and chat template" + ", and your own rewards" * (method in _ONLINE)
     gaps.append(Unchecked(f"your {own}", "the trial has its own"))
     settings = dict(_keep_launch_settings(job, method, on_gpu, gaps))
-    model = find_model(job, load_tables()["common"]["model"], gaps)
+    found = find_model(job, load_tables()["common"]["model"])
+    model = found or load_tables()["common"]["model"]["default"]
+    if not found:
+        why = f"its config.json was not found, so the trial used {model['model_type']}; name it with --model"
+        gaps.append(Unchecked(f"the architecture of {get_value(job, Key.MODEL) or 'the model'}", why))
     variant, method = method, load_tables()["common"]["related"].get(method, method)
     conditions = {"method": method, "variant": variant, "engine": Key.LAUNCH_USE_VLLM in settings}
     entry = _merge_entries(job, framework, conditions, in_range) | {"variant": variant}
@@ -116,11 +122,12 @@ def make_plan(job: Job, facts: Facts, ranks: int, on_gpu: bool) -> TrialPlan:
     if "vision_config" in model and not entry["takes_images"]:
         gaps.append(Unchecked("images", f"the trial of {framework} {variant} gives this model only text"))
     if is_supported:
-        settings |= _keep_flags(job, entry, on_gpu, Key.LAUNCH_USE_VLLM in settings, gaps)
+        settings |= _keep_flags(job, entry, on_gpu, settings, bool(found))
     settings |= _keep_deepspeed(job, gaps) if Key.LAUNCH_DEEPSPEED in settings else {}
     settings |= _keep_variables(job)
     if entry["driver"] in ("trainer", "trl"):
-        settings |= _keep_arguments(job, Key.LAUNCH_PEFT in settings, on_gpu, gaps)
+        settings |= _keep_arguments(job, Key.LAUNCH_PEFT in settings, on_gpu)
+    gaps += _list_left_out(job, entry, settings, on_gpu, bool(is_supported))
     if ARGUMENT("tp_size") in settings:
         gaps.append(Unchecked("save and resume", "with tp_size, most releases need code of the job's own"))
     if (get_count(job, Key.LAUNCH_SEQUENCE_PARALLEL) or 0) > 1 and not list_splits(settings):
@@ -149,20 +156,54 @@ def _keep_variables(job: Job) -> dict[str, Value]:
     return {ENV(name): fact.value for name, fact in given if matches(carried, name) and fact.value != UNKNOWN}
 
 
-def _keep_arguments(job: Job, uses_lora: bool, on_gpu: bool, gaps: list[Unchecked]) -> dict[str, Value]:
+def _keep_arguments(job: Job, uses_lora: bool, on_gpu: bool) -> dict[str, Value]:
     """The options of LoraConfig in the job's code, and one kind of parallelism from accelerate's config."""
     common = load_tables()["common"]
     kept: dict[str, Value] = {}
     for name, value in _list_leaves(job, ARGUMENT).items():
-        is_split = ARGUMENT(name) in common["splits"] and value != 1
-        if is_split or (uses_lora and matches(common["lora"]["options"], name)):
-            if value == UNKNOWN or (is_split and (list_splits(kept) or not on_gpu)):
-                gaps.append(Unchecked(name, "the trial cannot copy it here"))
-            else:
-                kept[ARGUMENT(name)] = 2 if is_split else value
-        elif not matches(f"{common['flags']['replaced_arguments']}|{common['lora']['options']}", name):
-            gaps.append(Unchecked(name, "the trial does not copy this argument"))
+        if value == UNKNOWN or _classify([common["code"]], name, value):
+            continue
+        if ARGUMENT(name) in common["splits"]:
+            kept |= {ARGUMENT(name): 2} if on_gpu and not list_splits(kept) else {}
+        elif uses_lora and (matches(common["lora"]["options"], name) or _is_safe(name, value)):
+            kept[ARGUMENT(name)] = value
     return kept
+
+
+def _is_safe(name: str, value: Value) -> bool:
+    table = load_tables()["common"]["flags"]
+    return _fit(table, name, value) is not None and not matches(table["not_copied"], name)
+
+
+def _classify(tables: Sequence[Table], name: str, value: Value) -> str:
+    """Whether the setting is `inert`, is `read` in another way, or gets the trial's `own` value. Otherwise empty."""
+    for pattern, values in (pair for table in tables for pair in table.get("read", {}).items()):
+        if matches(pattern, name) and matches(values, str(value)):
+            return "read"
+    kinds = (kind for kind in ("inert", "own") for table in tables if matches(table.get(kind, ""), name))
+    return next(kinds, "")
+
+
+def _list_left_out(
+    job: Job, entry: Table, settings: Mapping[str, Value], on_gpu: bool, is_supported: bool
+) -> Iterator[Unchecked]:
+    """Every setting that the copy lacks, for whatever reason, unless the data says that it need not have it."""
+    common = load_tables()["common"]
+    tables = {ARGUMENT: [common["code"]], DEEPSPEED: [common["deepspeed"]], ENV: [common["env"]]}
+    if is_supported:  # otherwise the whole framework is unchecked
+        tables = {FLAG: [common["flags"], entry], **tables}
+    names: dict[str, list[str]] = {_OWN: [], _NEEDS_GPU: [], _NOT_COPIED: []}
+    for namespace, own_tables in tables.items():
+        for name, value in _list_leaves(job, namespace).items():
+            kind = _classify(own_tables, name, value)
+            if namespace(name) in settings or kind in ("inert", "read"):
+                continue
+            needs_gpu = not on_gpu and (_needs_gpu(job, name) or namespace(name) in common["splits"])
+            why = _NEEDS_GPU if needs_gpu else _OWN if kind else _NOT_COPIED
+            names[why].append("DeepSpeed's " * (namespace == DEEPSPEED) + name)
+    yield from (Unchecked(", ".join(each), why) for why, each in names.items() if each)
+    if trusted := [name for name in list_in(settings, FLAG) if matches(common["flags"]["trusted"], name)]:
+        yield Unchecked(f"the effect of {', '.join(trusted)}", "the reference takes it from the framework")
 
 
 def list_splits(settings: Mapping[str, Value]) -> list[str]:
@@ -202,7 +243,7 @@ def _explain_omission(job: Job, key: str, value: Value, method: str, on_gpu: boo
     ):
         return "only a colocated engine is tried; `probe --server` tests the path to a server"
     if not on_gpu and (key == Key.LAUNCH_FSDP or value == "fp16" or str(value).startswith("flash")):
-        return "it needs a GPU"
+        return _NEEDS_GPU
     if key == Key.LAUNCH_DEEPSPEED and get_value(job, Key.LAUNCH_ZERO) is None:
         return "its config could not be read"
     has_stand_in = key in (Key.LAUNCH_GRAD_ACCUM, ScriptKey.BATCH_SIZE, Key.LAUNCH_FSDP)
@@ -249,7 +290,9 @@ def list_unknown(plan: TrialPlan) -> list[str]:
     others = [
         key for key, value in plan.settings.items() if DEEPSPEED.holds(key) and value and matches(lossy, key)
     ]
-    return [key for key in flags + others if key not in known]
+    options = load_tables()["common"]["lora"]["options"]
+    others += [ARGUMENT(name) for name in list_in(plan.settings, ARGUMENT) if not matches(options, name)]
+    return [key for key in flags + others if key not in known + list_splits(plan.settings)]
 
 
 def _uses_plain_lora(job: Job, entry: Table) -> bool:
@@ -257,57 +300,47 @@ def _uses_plain_lora(job: Job, entry: Table) -> bool:
     return get_value(job, Key.LAUNCH_PEFT) is True and tuner in (None, "lora")
 
 
-def _keep_flags(
-    job: Job, entry: Table, on_gpu: bool, engine: bool, gaps: list[Unchecked]
-) -> dict[str, Value]:
+def _needs_gpu(job: Job, flag: str) -> bool:
     table = load_tables()["common"]["flags"]
     uses_flash = str(get_value(job, Key.LAUNCH_ATTENTION)).startswith("flash")
-    needs_gpu = table["needs_gpu"] + (f"|{table['needs_flash']}" if uses_flash else "")
+    return matches(table["needs_gpu"], flag) or (uses_flash and matches(table["needs_flash"], flag))
+
+
+def _keep_flags(
+    job: Job, entry: Table, on_gpu: bool, launch: Collection[str], knows_model: bool
+) -> dict[str, Value]:
+    table = load_tables()["common"]["flags"]
     kept: dict[str, Value] = {}
-    left_out = []
     for name, given in _list_leaves(job, FLAG).items():
-        is_for_model, is_for_engine = name in entry.get("model_flags", ()), _is_listed(entry, name, "engine")
-        if not is_for_model and _is_listed(entry, name, "replaced", "fsdp_replaced"):
-            continue
+        kind, value = _classify([table, entry], name, given), _fit(table, name, given)
         if name in (entry.get("adapter_flags") or ()) and given and _uses_plain_lora(job, entry):
-            kept[FLAG(name)] = ADAPTER_FOLDER
-            continue
-        is_known = is_for_model or is_for_engine or _is_listed(entry, name, "neutral", "modelled")
-        value = _fit(table, name, given)
-        if (
-            value is None
-            or (is_for_engine and not engine)
-            or (not is_known and _is_listed(entry, name, "not_copied"))
-        ):
-            left_out.append(name)
-        elif on_gpu or not matches(needs_gpu, name):
+            value, is_kept = ADAPTER_FOLDER, True
+        elif kind == "inert" or any(matches(each, name) for each in (*table["read"], table["specific"])):
+            is_kept = False
+        elif _is_listed(entry, name, "engine"):
+            is_kept = Key.LAUNCH_USE_VLLM in launch
+        elif name in entry.get("model_flags", ()):
+            is_kept = knows_model
+        elif name.startswith("fsdp"):  # the flag `fsdp` takes the place of accelerate's config
+            is_own = name.partition(".")[0] in ("fsdp", "fsdp_config")
+            is_kept = Key.LAUNCH_FSDP in launch and (is_own or FLAG("fsdp") not in job.values)
+        else:
+            is_kept = _is_listed(entry, name, "neutral", "modelled") or (not kind and _is_safe(name, given))
+        if is_kept and value is not None and (on_gpu or value is False or not _needs_gpu(job, name)):
             kept[FLAG(name)] = value
-        elif value and not name.startswith("fsdp"):
-            gaps.append(Unchecked(describe_setting(job, FLAG(name)), "it needs a GPU"))
-    if left_out:
-        gaps.append(Unchecked(", ".join(left_out), "the trial does not copy these settings"))
-    if rates := [name for name in list_in(kept, FLAG) if matches(table["part_rates"], name)]:
-        gaps.append(
-            Unchecked(f"the effect of {', '.join(rates)}", "the trial gives every part the same rate")
-        )
     return kept
 
 
 def _keep_deepspeed(job: Job, gaps: list[Unchecked]) -> dict[str, Value]:
     table = load_tables()["common"]["deepspeed"]
-    kept, left_out = {}, []
+    kept = {}
     for name, given in _list_leaves(job, DEEPSPEED).items():
-        if matches(table["replaced"], name):
-            continue
         value = "auto" if matches(table["automatic"], name) else _fit(table, name, given)
-        if matches(table["carried"], name) and value is not None:
+        if matches(table["carried"], name) and value is not None and not _classify([table], name, given):
             kept[DEEPSPEED(name)] = "cpu" if value == "nvme" else value
-        if DEEPSPEED(name) not in kept or value == "nvme":
-            left_out.append(name)
+            gaps += [Unchecked(f"DeepSpeed's {name}", "the trial offloads to the CPU")] * (value == "nvme")
     if get_value(job, Key.LAUNCH_OFFLOAD_OPTIMIZER) in ("cpu", "nvme"):
-        left_out.append("CPU Adam kernel")
-    if left_out:
-        gaps.append(Unchecked(f"DeepSpeed's {', '.join(left_out)}", "the trial does not copy these settings"))
+        gaps.append(Unchecked("DeepSpeed's CPU Adam kernel", "the trial uses torch's Adam"))
     return {DEEPSPEED("zero_optimization.stage"): get_value(job, Key.LAUNCH_ZERO) or 0, **kept}
 
 

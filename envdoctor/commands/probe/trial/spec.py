@@ -26,7 +26,7 @@ def build_spec(plan: TrialPlan, off: Collection[str], resumes: bool) -> Table:
     common, entry, settings = load_tables()["common"], plan.entry, _switch_off(plan.settings, off)
     is_own_model = plans.ARCHITECTURE not in off and plan.model != common["model"]["default"]
     name = os.path.basename(str(get_value(plan.job, Key.MODEL) or "").rstrip("/")) if is_own_model else ""
-    for flag in () if is_own_model else entry.get("model_flags", ()):
+    for flag in entry.get("model_flags", ()) if plans.ARCHITECTURE in off else ():
         settings.pop(FLAG(flag), None)
     for flag in () if Key.LAUNCH_PEFT in settings else entry.get("adapter_flags") or ():
         settings.pop(FLAG(flag), None)

@@ -1,7 +1,9 @@
 import json
 import re
+from pathlib import Path
 
 import pytest
+import tomli
 
 from envdoctor.commands.probe.trial import plan as plans
 from envdoctor.commands.probe.trial.spec import build_spec
@@ -130,7 +132,8 @@ def test_on_the_cpu_what_needs_a_gpu_is_unchecked(plan):
     spec = build_spec(made, (), True)
     assert not {"packing", "use_liger_kernel", "fsdp"} & spec["arguments"].keys()
     assert spec["load"]["attn_implementation"] is None
-    assert gaps(made).count("it needs a GPU") == 4
+    assert "packing, use_liger_kernel, fsdp: it needs a GPU" in gaps(made)
+    assert "flash_attention_2: it needs a GPU" in gaps(made)
 
 
 def test_another_framework_lends_its_deepspeed_settings_to_trainer(plan):
@@ -314,12 +317,59 @@ def test_the_samples_have_only_what_the_job_can_take(plan, script, parts, trunca
     assert (spec["message_parts"], spec["truncates"]) == (parts, truncates)
 
 
-def test_arguments_and_rates_that_the_copy_lacks_are_unchecked(plan):
+def test_arguments_in_code_are_passed_on_or_unchecked(plan):
     code = (
         "from peft import LoraConfig\nfrom trl import GRPOConfig, GRPOTrainer\n"
-        "lora = LoraConfig(r=8, lora_bias=True, use_dora=True)\n"
+        "lora = LoraConfig(r=8, lora_bias=True, use_dora=True, layers_to_transform=[0, 1], revision='a/b')\n"
         "GRPOTrainer(model='Qwen/Qwen3-8B', args=GRPOConfig(), peft_config=lora, tools=[add]).train()\n"
     )
     made = plan("torchrun --nproc_per_node 2 t.py", {"t.py": code})
-    assert [gap.what for gap in made.unchecked if "this argument" in gap.why] == ["lora_bias", "tools"]
-    assert "the effect of vit_lr" in gaps(plan("swift sft --vit_lr 1e-6"))
+    lora = build_spec(made, (), True)["lora"]
+    assert (lora["lora_bias"], lora["layers_to_transform"]) == (True, [0, 1])
+    assert plans.list_unknown(made) == ["arg.lora_bias", "arg.layers_to_transform"]
+    assert "r: the trial has its own values | revision, tools: the trial does not copy" in gaps(made)
+
+
+@pytest.mark.parametrize(
+    ("script", "gap"),
+    [
+        ("swift sft --tuner_type vera", "tuner_type: the trial does not copy"),
+        ("llamafactory-cli train --finetuning_type freeze", "finetuning_type: the trial does not copy"),
+        ("trl sft --attn_implementation flex_attention", "attn_implementation: the trial does not copy"),
+        (
+            "swift rlhf --rlhf_type grpo --soft_max_length 99 --output_dir o",
+            "| soft_max_length: the trial has its own",
+        ),
+        ("NCCL_DEBUG=INFO NCCL_IB_HCA=mlx5 trl sft", "| NCCL_IB_HCA: the trial does not copy"),
+        ("swift sft --loss_scale hermes", "the effect of loss_scale"),
+    ],
+)
+def test_a_setting_that_the_copy_lacks_is_named(plan, script, gap):
+    assert gap in gaps(plan(script))
+
+
+@pytest.mark.parametrize("on_gpu", [True, False])
+@pytest.mark.parametrize("program", ["trl sft", "trl grpo", "swift rlhf", "llamafactory train"])
+def test_no_option_of_a_framework_is_dropped_in_silence(plan, program, on_gpu):
+    """Each reaches the copy's arguments, is listed as unchecked, or is inert or read according to the data."""
+    options = tomli.loads((Path(__file__).parents[4] / "matrix/launch/options.toml").read_text())
+    tables = (
+        options[each]
+        for each in options
+        if each in (program, "TrainingArguments", f"{program[4:].upper()}Config")
+    )
+    names = {name for table in tables for name in " ".join(table["options"].values()).split()}
+    flags = plans.load_tables()["common"]["flags"]
+    names = {name for name in names if not any(plans.matches(each, name) for each in flags["read"])}
+    names -= {"config", "task_type"}  # these would make it another job
+    names -= {"dataset_streaming"}  # it changes the data set, and is no argument
+    start = program.replace("factory", "factory-cli") + " --use_peft true" * program.startswith("trl")
+    made = plan(f"{start} {' '.join(f'--{name} 2' for name in sorted(names))}", on_gpu=on_gpu)
+    spec = build_spec(made, (), True)
+    copied = {
+        *spec["arguments"],
+        *(f"{prefix}{name}" for name in spec["lora"] or () for prefix in ("", "lora_")),
+    }
+    silent = names - copied - {*re.findall(r"\w+", gaps(made))}
+    inert = f"{flags['inert']}|{made.entry.get('inert', '')}"
+    assert len(names) > 150 and [name for name in silent if not plans.matches(inert, name)] == []

@@ -60,9 +60,18 @@ def _make_config(reporter: Reporter, spec: dict[str, Any]) -> Any:
             handler = _import("accelerate.utils:DeepSpeedSequenceParallelConfig")
             options.update(sp_backend="deepspeed", sp_handler=handler(sp_attn_implementation=attention))
         arguments["parallelism_config"] = _import("accelerate:ParallelismConfig")(**options)
-    known = {field.name for field in dataclasses.fields(config_class)}
-    reporter.send_data(unknown_arguments=" ".join(arguments.keys() - known))
-    return config_class(**{name: value for name, value in arguments.items() if name in known})
+    unknown = _remove_unknown(config_class, arguments)
+    if spec["lora"]:
+        unknown += _remove_unknown(_import("peft:LoraConfig"), spec["lora"])
+    reporter.send_data(unknown_arguments=" ".join(unknown))
+    return config_class(**arguments)
+
+
+def _remove_unknown(config_class: Any, arguments: dict[str, Any]) -> list[str]:
+    unknown = sorted(arguments.keys() - {field.name for field in dataclasses.fields(config_class)})
+    for name in unknown:
+        del arguments[name]
+    return unknown
 
 
 def _load_model(spec: dict[str, Any]) -> Any:
