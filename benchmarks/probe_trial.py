@@ -48,11 +48,54 @@ def copy_without_rules(folder):
             path.unlink()
 
 
+def describe_model(name, releases):
+    """The files of a model's folder, without weights. The tokenizer has bytes, and one of trl's chat templates."""
+    model = TABLE["models"][name]
+    template = (releases / TABLE["templates"] / f"trl/chat_templates/{model['template']}.jinja").read_text()
+    named = {key: model[key] for key in ("bos_token", "eos_token", "pad_token") if key in model}
+    special = sorted(
+        {*named.values(), *re.findall(r"<[|\uff5c][\w▁]+[|\uff5c]>|</?think>|<\w+_of_turn>", template)}
+    )
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    names = [*map(chr, printable), *map(chr, range(256, 512 - len(printable))), *special]
+    ids = {token: at for at, token in enumerate(names)}
+    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    bytes_only = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    tokenizer = {"version": "1.0", "pre_tokenizer": bytes_only, "decoder": bytes_only}
+    tokenizer["added_tokens"] = [
+        {"id": ids[each], "content": each, "special": True, **plain} for each in special
+    ]
+    tokenizer["model"] = {"type": "BPE", "vocab": ids, "merges": []}
+    if start := named.get("bos_token"):
+        parts = [{"SpecialToken": {"id": start, "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+        tokens = {start: {"id": start, "ids": [ids[start]], "tokens": [start]}}
+        tokenizer["post_processor"] = {
+            "type": "TemplateProcessing",
+            "single": parts,
+            "pair": parts,
+            "special_tokens": tokens,
+        }
+    settings = {
+        "tokenizer_class": model.get("tokenizer_class", "PreTrainedTokenizerFast"),
+        "chat_template": template,
+    }
+    files = {
+        "config": model["config"],
+        "generation_config": {
+            "eos_token_id": [ids[each] for each in model.get("ends", [named["eos_token"]])]
+        },
+        "tokenizer_config": settings | named,
+        "tokenizer": tokenizer,
+    }
+    return {f"{name}/{file}.json": json.dumps(content) for file, content in files.items()}
+
+
 def run_case(name, case, args):
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         script = string.Template(case["script"] + " $sizes").substitute(TABLE["words"])
-        for path, text in {**TABLE["files"], "train.sh": script, **case.get("files", {})}.items():
+        model = describe_model(case["model"], args.releases) if "model" in case else {}
+        for path, text in {**TABLE["files"], **model, "train.sh": script, **case.get("files", {})}.items():
             (folder / path).parent.mkdir(exist_ok=True)
             (folder / path).write_text(text)
         if "plant" in case:
@@ -125,7 +168,7 @@ def main():
     cases = {
         name: case for each in args.patterns for name, case in TABLE["cases"].items() if re.search(each, name)
     }
-    for spec in {spec for case in cases.values() for spec in list_releases(case)}:
+    for spec in {spec for case in cases.values() for spec in list_releases(case)} | {TABLE["templates"]}:
         install(spec, args.releases)
     results = []
     with tempfile.TemporaryDirectory() as args.project, ThreadPoolExecutor(args.jobs) as pool:

@@ -127,6 +127,10 @@ class _JobTrial:
         if error := attempt.data.get("model_error"):
             what = f"the {self.plan.model['model_type']} architecture"
             self.outcome.add_unchecked(what, f"a tiny copy of it could not be built ({error})")
+        if error := attempt.data.get("tokenizer_error"):
+            self.outcome.add_unchecked(
+                "your special tokens and chat template", f"they could not be copied ({error})"
+            )
         if names := [key.partition(".")[2] for key in self._list_refused(attempt)]:
             self.outcome.add_unchecked(", ".join(names), "the installed config classes have no such setting")
         if attempt.nodes[1:]:
@@ -177,6 +181,8 @@ class _JobTrial:
             return ""
         if trigger and trigger.key == plans.ARCHITECTURE and (fault.log or not fault.is_certain):
             return "only the tiny copy of this architecture fails, which shrinking may have caused"
+        if trigger and trigger.key == plans.TOKENIZER and (fault.log or not fault.is_certain):
+            return "only the tiny copy of this tokenizer fails, which shrinking may have caused"
         if plans.list_splits(self.plan.settings) and (fault.rule_id == "trial-crash" or not fault.is_certain):
             return "the trial's own model, data or reference may not suit this kind of parallelism"
         if fault.rule_id == "trial-crash" and not always:

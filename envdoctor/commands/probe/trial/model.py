@@ -1,4 +1,4 @@
-"""Finds the architecture of a job's model, without any download."""
+"""Finds the architecture and the files of a job's model, without any download."""
 
 from __future__ import annotations
 
@@ -19,15 +19,26 @@ from envdoctor.rules.launch.jobs import get_value
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
-def _read_model_file(job: Job, file: str) -> dict[str, Any]:
+def find_folder(job: Job, file: str) -> str:
+    """The model's folder, if it is on this machine and has this file."""
     name = str(get_value(job, Key.MODEL) or "")
     folders = [name, os.path.join(os.path.dirname(job.origin.path), name)] if name else []
-    cached = find_in_cache(name)
-    for folder in [*folders, os.path.dirname(cached)] if cached else folders:
-        with contextlib.suppress(InputError, ValueError):
-            if isinstance(content := json.loads(read_text(os.path.join(folder, file))), dict):
-                return content
+    folders += [os.path.dirname(cached)] if (cached := find_in_cache(name)) else []
+    return next((os.path.abspath(each) for each in folders if os.path.isfile(os.path.join(each, file))), "")
+
+
+def _read_model_file(job: Job, file: str) -> dict[str, Any]:
+    with contextlib.suppress(InputError, ValueError):
+        folder = find_folder(job, file)
+        if folder and isinstance(content := json.loads(read_text(os.path.join(folder, file))), dict):
+            return content
     return {}
+
+
+def find_ends(job: Job) -> list[int]:
+    """The ids of the tokens at which the model stops."""
+    given = _read_model_file(job, "generation_config.json").get("eos_token_id")
+    return [each for each in (given if isinstance(given, list) else [given]) if isinstance(each, int)]
 
 
 def find_sampling(job: Job) -> dict[str, float]:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from envdoctor.commands.probe.trial.model import find_model
+from envdoctor.commands.probe.trial.model import find_folder, find_model
 from envdoctor.knowledge.loader import load_matrix
 from envdoctor.knowledge.versions import satisfies
 from envdoctor.model.facts import UNKNOWN, Facts, Job, Location, Unchecked, Value
@@ -24,7 +24,7 @@ _OWN, _NOT_COPIED = "the trial has its own values", "the trial does not copy the
 _NEEDS_GPU = "it needs a GPU"
 # Switches that change the trial's own data or model, and no setting of the job.
 MASKS, SHORT_WINDOW, MIXED_IMAGES, ARCHITECTURE = "masks", "short window", "mixed images", "architecture"
-CONVERSATIONS, IDLE_EXPERT = "conversations", "idle expert"
+CONVERSATIONS, IDLE_EXPERT, TOKENIZER = "conversations", "idle expert", "tokenizer"
 ADAPTER_FOLDER = "adapter"
 RANKS, ZERO_STAGE, EVALUATION = "ranks", "zero stage", "evaluation"
 PACKAGE_OF_SETTING = {Key.LAUNCH_DEEPSPEED: "deepspeed", Key.LAUNCH_PEFT: "peft", Key.LAUNCH_USE_VLLM: "vllm"}
@@ -101,8 +101,6 @@ def make_plan(job: Job, facts: Facts, ranks: int, on_gpu: bool) -> TrialPlan:
         gaps.append(
             Unchecked("the program's own code", f"it is never run; the trial uses {framework} directly")
         )
-    own = "data, tokenizer and chat template" + ", and your own rewards" * (method in _ONLINE)
-    gaps.append(Unchecked(f"your {own}", "the trial has its own"))
     settings = dict(_keep_launch_settings(job, method, on_gpu, gaps))
     found = find_model(job, load_tables()["common"]["model"])
     model = found or load_tables()["common"]["model"]["default"]
@@ -119,6 +117,20 @@ def make_plan(job: Job, facts: Facts, ranks: int, on_gpu: bool) -> TrialPlan:
     is_chat_model = re.search(load_tables()["common"]["model"]["chats"], str(get_value(job, Key.MODEL)))
     entry["chats"] = bool(entry.get("chat_row") and (is_chat_model or entry["takes_images"]))
     entry["dtype_argument"] = "dtype" if in_range("transformers", ">=4.56") else "torch_dtype"
+    packs = any(get_value(job, FLAG(name)) for name in ("packing", "neat_packing"))
+    entry["follows_template"] = variant in entry.get("follows_template", ()) and not (
+        packs or entry["takes_images"]
+    )
+    entry["real_folder"] = find_folder(job, "tokenizer_config.json")
+    is_changed = any(
+        matches(load_tables()["common"]["tokenizer"]["changed_by"], name)
+        for name in list_in(job.values, FLAG)
+    )
+    entry["copies_tokenizer"] = bool(entry["follows_template"] and entry["real_folder"]) and not is_changed
+    own = "data and vocabulary" if entry["copies_tokenizer"] else "data, tokenizer and chat template"
+    gaps.append(
+        Unchecked(f"your {own}" + ", and your own rewards" * (method == "grpo"), "the trial has its own")
+    )
     if "vision_config" in model and not entry["takes_images"]:
         gaps.append(Unchecked("images", f"the trial of {framework} {variant} gives this model only text"))
     if is_supported:
@@ -394,6 +406,8 @@ def list_switches(plan: TrialPlan) -> list[Switch]:
     switches += drop([Key.LAUNCH_DEEPSPEED], "Train without DeepSpeed")
     switches += drop([Key.LAUNCH_FSDP], "Train without FSDP")
     switches += drop([Key.LAUNCH_DTYPE] * (settings.get(Key.LAUNCH_DTYPE) != "fp32"), "Train in fp32")
+    if plan.entry["copies_tokenizer"]:
+        switches.append(Switch(TOKENIZER, "the model's own special tokens and chat template"))
     if plan.ranks > 1:
         switches.append(Switch(RANKS, "more than one rank"))
     if plan.model != load_tables()["common"]["model"]["default"]:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from envdoctor.commands.probe.trial import plan as plans
-from envdoctor.commands.probe.trial.model import find_sampling
+from envdoctor.commands.probe.trial.model import find_ends, find_sampling
 from envdoctor.commands.probe.trial.plan import Table, TrialPlan, list_in, load_tables, matches
 from envdoctor.model.facts import UNKNOWN, Value
 from envdoctor.model.keys import ARGUMENT, DEEPSPEED, ENV, FLAG, Key
@@ -77,6 +77,9 @@ def build_spec(plan: TrialPlan, off: Collection[str], resumes: bool) -> Table:
         "evaluates": entry["evaluates"] and plans.EVALUATION not in off,
         "streams": bool(flags.get("dataset_streaming")),
         "sampling": find_sampling(plan.job) if plan.method == "grpo" else {},
+        "copies_tokenizer": entry["copies_tokenizer"] and not {plans.TOKENIZER, plans.ARCHITECTURE} & {*off},
+        "real_ends": find_ends(plan.job),
+        "rates": {name: rate for name, rate in common["rates"].items() if flags.get(name)},
         "removed_env": f"(?x){common['env']['removed']}",
         "env": common["env"]["set"] | {name: str(value) for name, value in list_in(settings, ENV).items()},
     }
@@ -134,8 +137,13 @@ def _choose_sizes(plan: TrialPlan, settings: Mapping[str, Value], off: Collectio
     last_window = accumulation if plans.SHORT_WINDOW in off else max(accumulation // 2, 1)
     packs = any(value for key, value in settings.items() if key.endswith("packing"))
     sharing = 2 if plans.list_splits(settings) else 1
-    rows = ranks // sharing * batch * (2 * accumulation + last_window)
     group = 4 if ranks // sharing % 2 == 0 else 2  # so that a group of GRPO lies on two ranks
+    normalises_twice = any(
+        settings.get(key) == value for key, value in load_tables()["common"]["twice"].items()
+    )
+    if normalises_twice and get_count(plan.job, FLAG("num_generations")) not in (2, 4):
+        group, batch = 6, 12 // group  # the mean of two or four equal rewards is always exact
+    rows = ranks // sharing * batch * (2 * accumulation + last_window)
     repeats = group if plan.method == "grpo" and plan.entry.get("repeats_prompts", True) else 1
     samples = rows * _PACKED if packs else rows // repeats
     sizes = {"ranks": ranks, "accumulation": accumulation, "batch": batch, "group": group}
@@ -188,6 +196,15 @@ def _choose_arguments(spec: Table, plan: TrialPlan, flags: Mapping[str, Value]) 
         chosen["num_generations"] = spec["group"]
         chosen |= {"beta": load_tables()["common"]["kl_weight"]} if flags.get("beta") else {}
     chosen |= {name: value for name, value in load_tables()["common"]["raised"].items() if flags.get(name)}
+    chosen |= {
+        name: rate["share"] * load_tables()["common"]["arguments"]["learning_rate"]
+        for name, rate in spec["rates"].items()
+    }
+    if spec["copies_tokenizer"]:
+        limits = load_tables()["common"]["tokenizer"]["limits"]
+        chosen |= {name: limit for name, limit in limits.items() if name in spec["arguments"]}
+    if spec["group"] > 4:  # an evaluation needs whole groups too
+        chosen["per_device_eval_batch_size"] = spec["group"]
     if spec["variant"] == "gkd":  # releases differ in whether it also applies to the loss
         chosen["temperature"] = 1.0
     if flags.get("sync_ref_model"):

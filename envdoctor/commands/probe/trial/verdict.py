@@ -59,6 +59,10 @@ def judge(results: Mapping[str, Table], spec: Table) -> Verdict:
         verdict.faults.extend(fault._replace(comparison=subject) for fault in faults)
     if right:
         verdict.passed.append(f"no fault in {format_list(right, len(right))}")
+    shrunk = measured.get("decay", {}).get("shrunk", {})
+    if flags := [flag for flag in spec["rates"] if not {flag, ""} <= shrunk.keys()]:
+        why = "the trial needs to train both that part and the language model to compare their rates"
+        verdict.unchecked.append(Unchecked(f"the effect of {', '.join(flags)}", why))
     gaps = measured.get("engine", {}).values()
     if gaps and spec["uses_engine"] and max(gap[1] for gap in gaps) < 2 * _get_engine_tolerance():
         verdict.unchecked.append(Unchecked("the weight sync", "the weights changed too little to show it"))
@@ -96,7 +100,7 @@ def _judge_merged(result: Table, spec: Table) -> Iterator[Fault]:
         detail = (
             f"What the adapter adds to the log-probabilities has a relative error of {result['error']:.2f}."
         )
-        yield Fault("trial-wrong-checkpoint", summary, detail, "warning")
+        yield Fault("trial-wrong-checkpoint", summary, detail, "warning", is_always_wrong=True)
 
 
 def _judge_ranks(result: Table, spec: Table) -> Iterator[Fault]:
@@ -184,6 +188,10 @@ def _judge_groups(result: Table, spec: Table) -> Iterator[Fault]:
         yield Fault(
             "trial-wrong-rollouts", "The advantages do not follow from the rewards of the group", detail
         )
+    elif not result["constant_advantage"] < 0.05:
+        summary = "Groups whose rewards are all equal get advantages"
+        detail = f"In a step in which no reward differed within a group, one was {result['constant_advantage']:.2g}."
+        yield Fault("trial-wrong-rollouts", summary, detail, "warning")
     elif len(masks := result["wrong_masks"]) > groups * spec["group"] / 10:
         summary = "The loss does not cover each completion up to its end token"
         detail = f"It happens in {len(masks)} completions. In one, it covers {masks[0][0]} of {masks[0][1]} tokens."
@@ -201,7 +209,8 @@ def compute_rates(kind: str, warmup: int, steps: int) -> list[float]:
 def _judge_schedule(result: Table, spec: Table) -> Iterator[Fault]:
     lowest, rates = zip(*result["rates"], strict=True)
     detail = f"As parts of the learning rate, the steps had {', '.join(f'{rate:.2g}' for rate in rates)}"
-    if any(high - low > 0.01 for low, high in result["rates"]):
+    least = min((rate["share"] for rate in spec["rates"].values()), default=1)
+    if any(high * least - low > 0.01 for low, high in result["rates"]):
         yield Fault("trial-wrong-optimizer", "Some parameters get another learning rate than others")
     elif "scheduler" in spec["arguments"].get("deepspeed", {}):  # DeepSpeed's schedules start one step late
         if not 0.8 < max(rates[1:]) < 1.01 or not rates[-1] > 0:
@@ -228,10 +237,33 @@ def _judge_clipping(result: Table, spec: Table) -> Iterator[Fault]:
 
 
 def _judge_decay(result: Table, spec: Table) -> Iterator[Fault]:
-    if abs((ratio := result["shrunk"] / spec["decay"]) - 1) > 0.2:
+    """`shrunk` has the weights with the main learning rate under the empty name. See the worker's StepControl."""
+    shrunk = result["shrunk"]
+    if "" not in shrunk:
+        return
+    if result["decays"] and abs((effect := max(shrunk[""] / spec["decay"] - 1, 0)) - 1) > 0.3:
         yield Fault(
-            "trial-wrong-optimizer", f"Weight decay has {abs(ratio):.2g} times the effect that it should have"
+            "trial-wrong-optimizer", f"Weight decay has {effect:.1f} times the effect that it should have"
         )
+    for flag in (each for each in spec["rates"] if each in shrunk and shrunk[""] > spec["decay"] / 2):
+        if abs((ratio := shrunk[flag] / shrunk[""] / spec["rates"][flag]["share"]) - 1) > 0.3:
+            yield Fault(
+                "trial-wrong-optimizer", f"The weights for {flag} get {ratio:.2g} times that learning rate"
+            )
+
+
+def _judge_text(result: Table, spec: Table) -> Iterator[Fault]:
+    found, expected = result["found"], result["expected"]
+    if found == expected:
+        return
+    at = max(next(at for at in range(len(found) + 1) if found[: at + 1] != expected[: at + 1]) - 20, 0)
+    detail = f"The model gets {found[at : at + 80]!r} instead of {expected[at : at + 80]!r}."
+    if spec["subject"] == SUBJECTS["tokenizer"]:
+        summary = "The tokenizer encodes text wrongly, unlike the model's tokenizer.json"
+        yield Fault("trial-wrong-samples", summary, detail, "warning", is_always_wrong=True)
+    else:
+        summary = "Conversations reach the model in another form than the chat template gives"
+        yield Fault("trial-wrong-samples", summary, detail, "warning")
 
 
 def _judge_evaluation(result: Table, spec: Table) -> Iterator[Fault]:
@@ -288,6 +320,7 @@ def _judge_resume(result: Table, spec: Table) -> Iterator[Fault]:
 
 _JUDGES = {
     **dict.fromkeys(("loaded", "saved", "exported"), _judge_weights),
+    **dict.fromkeys(("tokenizer", "template"), _judge_text),
     "trained": _judge_trained,
     "merged": _judge_merged,
     "ranks": _judge_ranks,

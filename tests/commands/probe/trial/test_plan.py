@@ -373,3 +373,38 @@ def test_no_option_of_a_framework_is_dropped_in_silence(plan, program, on_gpu):
     silent = names - copied - {*re.findall(r"\w+", gaps(made))}
     inert = f"{flags['inert']}|{made.entry.get('inert', '')}"
     assert len(names) > 150 and [name for name in silent if not plans.matches(inert, name)] == []
+
+
+@pytest.mark.parametrize(
+    ("script", "copies"),
+    [
+        ("trl sft", True),
+        ("trl grpo", True),
+        ("trl sft --packing true", False),
+        ("trl sft --chat_template_path other/model", False),
+        ("swift sft", False),
+    ],
+)
+def test_the_models_own_special_tokens_and_template_are_copied_where_the_job_uses_them(
+    plan, tmp_path, script, copies
+):
+    files = {"ckpt/config.json": '{"model_type": "llama"}', "ckpt/tokenizer_config.json": "{}"}
+    files["ckpt/generation_config.json"] = '{"eos_token_id": [1, 106]}'
+    made = plan(f"{script} --model{'_name_or_path' * script.startswith('trl')} ckpt", files)
+    spec = build_spec(made, (), True)
+    assert (spec["real_folder"], spec["real_ends"]) == (str(tmp_path / "ckpt"), [1, 106])
+    assert (spec["copies_tokenizer"], "tokenizer and chat template" not in gaps(made)) == (copies, copies)
+    assert not build_spec(made, [plans.TOKENIZER], True)["copies_tokenizer"]
+
+
+@pytest.mark.parametrize(("given", "group"), [("", 6), ("--num_generations 4", 4)])
+def test_rewards_that_are_normalised_twice_get_groups_whose_mean_can_be_inexact(plan, given, group):
+    script = f"torchrun --nproc_per_node 2 -m trl.scripts.grpo {given} --multi_objective_aggregation"
+    spec = build_spec(plan(f"{script} normalize_then_sum"), (), True)
+    assert (spec["group"], 2 * spec["batch"] % group) == (group, 0)
+    assert build_spec(plan(f"{script} sum_then_normalize"), (), True)["group"] == 4
+
+
+def test_a_part_gets_a_share_of_the_trials_learning_rate(plan):
+    arguments = build_spec(plan("swift sft --vit_lr 1e-6"), (), True)["arguments"]
+    assert arguments["vit_lr"] == arguments["learning_rate"] / 4

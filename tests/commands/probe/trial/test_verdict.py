@@ -7,6 +7,7 @@ SPEC = {"method": "sft", "packs": False, "samples": 40, "accumulation": 4, "grou
 SPEC |= {"trained_parts": {"projector": True}, "keeps_samples_whole": True, "has_experts": False}
 SPEC |= {"has_epochs": True, "shuffles": True, "uses_engine": True, "arguments": {"max_steps": 4}}
 SPEC |= {"generates": False, "has_pairs": False, "rewards": {"format": [{"good": "<a>", "bad": "a"}]}}
+SPEC |= {"rates": {}}
 RIGHT = {"batches": 4, "finite": True, "error": 0.006, "norm_ratio": 1, "cosine": 1, "factors": [1] * 8}
 RIGHT |= {
     "unexplained": 0.005,
@@ -33,6 +34,8 @@ RESUMED = {
 REPLAYED = RESUMED | {"same_samples": [False, False], "replays_first_epoch": True}
 TRAINED = {"parts": {}, "moved": [], "not_adapted": [], "stopped": []}
 GROUPS = {"groups": 8, "whole": 8, "repeating": 0, "wrong_advantages": 0, "wrong_masks": []}
+GROUPS |= {"constant_advantage": 0.001}
+DOUBLED = {"found": "<s><s>user", "expected": "<s>user"}
 
 
 def schedule(*rates):
@@ -89,7 +92,12 @@ def test_factors_are_put_into_words(factors, meaning):
         ({"groups": GROUPS | {"wrong_masks": [[3, 4]] * 9}}, "wrong-rollouts", "warning", "end token"),
         ({"schedule": schedule(0, 1, 0, 0)}, "wrong-optimizer", "error", "linear schedule"),
         ({"clipping": {"ratio": 1.41, "rounding": 0.02}}, "wrong-optimizer", "error", "1.4 times"),
-        ({"decay": {"shrunk": 0}}, "wrong-optimizer", "error", "Weight decay"),
+        ({"decay": {"shrunk": {"": 0.1}, "decays": True}}, "wrong-optimizer", "error", "decay has 0.0 times"),
+        ({"groups": GROUPS | {"constant_advantage": 0.9}}, "wrong-rollouts", "warning", "all equal"),
+        ({"groups": GROUPS | {"constant_advantage": float("nan")}}, "wrong-rollouts", "warning", "all equal"),
+        ({"template": DOUBLED}, "wrong-samples", "warning", "chat template"),
+        ({"template": {"found": "a", "expected": "ab"}}, "wrong-samples", "warning", "chat template"),
+        ({"tokenizer": {"found": "Thecat", "expected": "The cat"}}, "wrong-samples", "warning", "encodes"),
         ({"merged": {"error": 1}}, "wrong-checkpoint", "warning", "merged"),
         ({"update 1": SCALED | {"ignored": "beta"}}, "wrong-update", "error", "ignores beta"),
         ({"update 1": RIGHT | {"balance": 4.02}}, "wrong-update", "warning", "4 times the weight"),
@@ -114,7 +122,8 @@ def test_right_measurements_pass():
     results = {"groups": GROUPS, "schedule": schedule(0, 0.5, 1, 0.5), "resumed": RESUMED, "update 1": RIGHT}
     results |= {
         "labels": {"total": 9, "right": 9},
-        "decay": {"shrunk": 0.101},
+        "decay": {"shrunk": {"": 0.201}, "decays": True},
+        "template": {"found": "<s>user", "expected": "<s>user"},
         "rewards": {"format": [[1, 0]]},
     }
     verdict = judge(results, SPEC)
@@ -132,6 +141,25 @@ def test_a_reference_model_has_moved_only_if_the_checkpoint_explains_the_update(
 def test_joined_samples_are_a_fault_only_where_packing_should_separate_them(promised, strategy, faults):
     spec = SPEC | {"packs": True, "separates_samples": promised, "arguments": {"packing_strategy": strategy}}
     assert len(judge({"labels": {"total": 99, "joined": 20}}, spec).faults) == faults
+
+
+@pytest.mark.parametrize(
+    ("shrunk", "faults", "gaps"),
+    [
+        ({"": 0.1, "vit_lr": 0.026}, [], []),
+        ({"": 0.1, "vit_lr": 0.1}, ["The weights for vit_lr get 4 times that learning rate"], []),
+        ({"vit_lr": 0.1}, [], ["the effect of vit_lr"]),
+        ({"": 0.1}, [], ["the effect of vit_lr"]),
+    ],
+)
+def test_the_rate_of_a_part_is_compared_with_the_main_one_or_is_unchecked(shrunk, faults, gaps):
+    results = {"decay": {"shrunk": shrunk, "decays": False}, "schedule": schedule(0, 0.5, 1, 0.5)}
+    results["schedule"]["rates"][2] = [0.25, 1]
+    verdict = judge(results, SPEC | {"rates": {"vit_lr": {"share": 0.25}}})
+    assert ([each.summary for each in verdict.faults], [each.what for each in verdict.unchecked]) == (
+        faults,
+        gaps,
+    )
 
 
 def test_a_balancing_loss_that_was_not_measured_is_unchecked():

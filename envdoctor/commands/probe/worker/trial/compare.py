@@ -10,6 +10,7 @@ import json
 import operator
 import os
 import re
+import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,7 @@ from .losses import TokenSequence
 from .model import list_weights, load_reference
 from .recorded import RecordedRun, flatten, measure_distance, measure_rounding
 from .reference import Reference
+from .tokens import compare_encoding
 
 
 def compare_all(reporter: Reporter, spec: dict[str, Any], store: Any, model: Any, data: DataPath) -> None:
@@ -36,6 +38,8 @@ def compare_all(reporter: Reporter, spec: dict[str, Any], store: Any, model: Any
             result = {"unchecked": reason[:200]}
         reporter.send_data(**{name: json.dumps(result)})
 
+    if spec["real_folder"]:
+        send("tokenizer", compare_encoding, spec["real_folder"])
     reporter.begin("wait")
     run, steps = RecordedRun(store, "train", spec), spec["steps"]
     reference = Reference(model.requires_grad_(False), run, spec)
@@ -50,6 +54,8 @@ def compare_all(reporter: Reporter, spec: dict[str, Any], store: Any, model: Any
         send("sampling", lambda: run.logs[0]["sampling"])
         send("engine", reference.compare_generation)
     send("labels", data.count_wrong_labels, run)
+    if spec["follows_template"]:
+        send("template", data.compare_template, run)
     for step in run.steps[: steps["compared"]]:
         send(f"update {step}", reference.compare_update, step)
     send("schedule", _describe_schedule, run)
@@ -57,7 +63,7 @@ def compare_all(reporter: Reporter, spec: dict[str, Any], store: Any, model: Any
         reporter.send_data(compared="1", resumed=json.dumps({"unchecked": "the trial's weights overflowed"}))
         return
     send("clipping", _measure_clipping, run, steps["clipped"])
-    send("decay", _measure_decay, run, steps["decayed"])
+    send("decay", _measure_decay, run, spec)
     send("evaluation", reference.compare_evaluation)
     for folder in glob.glob(f"train/**/checkpoint-{steps['saved']}", recursive=True)[:1]:
         send("saved", _compare_saved, folder, run.read_weights(steps["saved"]), model)
@@ -138,13 +144,21 @@ def _compare_merged(folder: str, live: dict[str, Any], reference: Reference) -> 
     if not _read_adapter(folder) or reference.spec["variant"] in ("reward", "gkd"):
         return {}
     sequence = TokenSequence(torch.arange(32, 96), torch.ones(64).bool(), {})
-    trained, initial = (reference.score(w, sequence) for w in (reference.merge_adapter(live), reference.base))
     adapted = importlib.import_module("peft").PeftModel.from_pretrained(
         copy.deepcopy(reference.model), folder
     )
+
+    def score(model: Any) -> Any:
+        logits = model(input_ids=sequence.ids[None]).logits[0, :-1].detach()
+        return logits.log_softmax(-1).gather(1, sequence.ids[1:, None])[:, 0]
+
+    initial, trained = reference.score(reference.base, sequence), score(adapted)
+    with contextlib.suppress(
+        SkippedError
+    ):  # for an adapter that the reference does not know, peft's output counts
+        trained = reference.score(reference.merge_adapter(live), sequence)
     adapted.merge_and_unload().save_pretrained("merged")
-    logits = load_reference(type(reference.model), "merged")(input_ids=sequence.ids[None]).logits[0, :-1]
-    merged = logits.log_softmax(-1).gather(1, sequence.ids[1:, None])[:, 0].detach()
+    merged = score(load_reference(type(reference.model), "merged"))
     return (
         {"error": measure_distance(merged - initial, trained - initial)} if (trained - initial).any() else {}
     )
@@ -178,15 +192,23 @@ def _measure_clipping(run: RecordedRun, step: int) -> dict[str, Any]:
     }
 
 
-def _measure_decay(run: RecordedRun, step: int) -> dict[str, Any]:
-    """Trainers differ in whether they decay biases and norms, so only matrices count."""
-    if not run.arguments["weight_decay"] or not run.read_change(3).any():  # some releases skip a short step
+def _measure_decay(run: RecordedRun, spec: dict[str, Any]) -> dict[str, Any]:
+    """How far the matrices of each part shrink. Trainers differ in whether they decay biases and norms."""
+    if not run.read_change(3).any():  # some releases skip a short step
         return {}
+    step = spec["steps"]["decayed"]
     before, after = run.read_weights(step - 1), run.read_weights(step)
     matrices = [name for name in run.list_trained() if before[name].dim() > 1 and before[name].any()]
     matrices = [name for name in matrices if ".default." in name] or matrices  # not a reference's adapter
-    shrunk = torch.stack([1 - after[name].float().norm() / before[name].float().norm() for name in matrices])
-    return {"shrunk": float(shrunk.median())}
+    shrunk: dict[str, list[float]] = {}
+    for name in matrices:
+        part = next((flag for flag, rate in spec["rates"].items() if re.search(rate["weights"], name)), "")
+        if not before[name].equal(after[name]):  # an optimizer skips a weight that got no gradient
+            shrunk.setdefault(part, []).append(
+                float(1 - after[name].float().norm() / before[name].float().norm())
+            )
+    medians = {part: statistics.median(each) for part, each in shrunk.items()}
+    return {"shrunk": medians or {"": 0}, "decays": bool(run.arguments["weight_decay"])}
 
 
 def _compare_anchors(reference: Reference, saved: int) -> dict[str, Any]:

@@ -10,12 +10,13 @@ import torch
 from ..reporter import SkippedError
 from .losses import TokenSequence, has_kl_reward, split_sequences
 from .recorded import RecordedRun
-from .samples import MASK_MARKER, REWARDS
+from .samples import REWARDS, read_samples
+from .tokens import MASK_MARKER, render
 
 
 class DataPath:
     def __init__(self, spec: dict[str, Any], samples: list[dict[str, str]], tokenizer: Any) -> None:
-        self.spec, self.samples, self.end = spec, samples, tokenizer.eos_token_id
+        self.spec, self.samples, self.tokenizer = spec, samples, tokenizer
         self.letters = {number: token for token, number in tokenizer.get_vocab().items() if len(token) == 1}
 
     def _decode(self, ids: Any) -> str:
@@ -96,6 +97,37 @@ class DataPath:
                 return "history" if part in ("question", "reply") else f"wrong {part}"
         return "right"
 
+    def compare_template(self, run: RecordedRun) -> dict[str, str]:
+        """The first conversation of one turn that reached the model as another text than its template gives."""
+        rows, result = read_samples(), {}
+        for sequence in (each for _, batch in run.read_batches(1) for each in split_sequences(batch)):
+            for number in self._find_samples(sequence):
+                asked = rows[number].get("prompt") or rows[number].get("messages", [])[:-1]
+                if isinstance(asked, list) and asked and "question" not in self.samples[number]:
+                    result = self._compare_text(sequence, asked, self.samples[number])
+                    if result["found"] != result["expected"]:
+                        return result
+        return result
+
+    def _compare_text(
+        self, sequence: TokenSequence, asked: list[Any], sample: dict[str, str]
+    ) -> dict[str, str]:
+        """An answer may follow the prompt for generation, or stand where a whole conversation has it."""
+        text = self.tokenizer.decode(sequence.ids, clean_up_tokenization_spaces=False)
+        prompt = render(self.tokenizer, asked)
+        whole = render(self.tokenizer, [*asked, {"role": "assistant", "content": sample["answer"]}])
+        end = self.tokenizer.eos_token
+        if self.spec["variant"] == "sft" and text.count(end) > max(whole.count(end), 1):
+            return {"found": text, "expected": whole}
+        if self.spec["generates"]:
+            return {"found": text[: len(prompt)], "expected": prompt}
+        after = text.index(sample["prompt"]) + len(sample["prompt"])
+        starts = [text.find(sample[side][:100], after) for side in ("answer", "rejected")]
+        if max(starts) < 0:  # the check of the labels reports a cut answer
+            return {"found": "", "expected": ""}
+        found, before = text[: min(at for at in starts if at >= 0)], whole.rpartition(sample["answer"])[0]
+        return {"found": found, "expected": prompt if found == prompt else before}
+
     def compare_groups(self, run: RecordedRun) -> dict[str, Any]:
         """Computes the rewards and advantages of GRPO again, from the completions that were trained."""
         arguments, lengths = run.arguments, []
@@ -117,7 +149,13 @@ class DataPath:
         if has_kl_reward(arguments):  # that part of the reward is zero only before the first update
             first = self.list_samples(run.read_batches(1))
             compared = [group for sample, group in groups.items() if sample in first and group in whole]
+        last = run.read_batches(self.spec["steps"]["constant"]) if run.logs[0].get("is_constant") else []
+        # The last micro-batch of each rank: earlier ones can be left over from the step before.
+        constant = [
+            batch["advantages"].flatten() for batch in dict(last).values() if not has_kl_reward(arguments)
+        ]
         return {
+            "constant_advantage": float(torch.cat([torch.zeros(1), *constant]).abs().max()),
             "groups": len(groups),
             "whole": len(whole),
             "repeating": sum(2 * len({row[0] for row in group}) <= size for group in whole),
@@ -126,8 +164,8 @@ class DataPath:
         }
 
     def _count_trained(self, completion: list[int], arguments: dict[str, Any]) -> int:
-        if self.end in completion:
-            return completion.index(self.end) + 1
+        if ends := [at for at, token in enumerate(completion) if token in self.spec["ends"]]:
+            return ends[0] + 1
         generated = completion[: arguments.get("max_completion_length")]  # trl can pad beyond the limit
         return 0 if arguments.get("mask_truncated_completions") else len(generated)
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import importlib
+import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import transformers
 
-from .model import IMAGE_MARKS
+from .tokens import IMAGE_MARKS
 
 if TYPE_CHECKING:
     from .recorder import Recorder
@@ -79,7 +80,7 @@ def _make_listener(recorder: Recorder) -> Callable[[Any, Any], Any]:
     def listen(input_ids: Any, scores: Any) -> Any:
         for row, ids in enumerate(input_ids[:_ROWS].tolist()):
             if not before:
-                rollouts.append([recorder.step, [each for each in ids if each != pad], [], []])
+                rollouts.append([recorder.step, [*itertools.dropwhile(pad.__eq__, ids)], [], []])
                 recorder.log["rollouts"].append(rollouts[-1])
             elif not {pad, end} & {*rollouts[row][2]}:
                 rollouts[row][2].append(ids[-1])

@@ -10,32 +10,18 @@ import shutil
 from collections.abc import Iterator
 from typing import Any
 
-import tokenizers
 import torch
 import transformers
 
 from ..reporter import Reporter
+from .tokens import CHAT, build_tokenizer
 
-END, PAD, IMAGE = "<|im_end|>", "<|endoftext|>", "<|image_pad|>"
-IMAGE_START, IMAGE_END = "<|vision_start|>", "<|vision_end|>"
-IMAGE_MARKS = [IMAGE, IMAGE_START, IMAGE_END, "<|video_pad|>"]
-_SPECIAL = [PAD, "<|im_start|>", END, *IMAGE_MARKS]
-_CONTENT = (
-    "{% if m['content'] is string %}{{ m['content'] }}{% else %}{% for part in m['content'] %}"
-    "{% if part['type'] == 'text' %}{{ part['text'] }}{% else %}<|vision_start|><|image_pad|><|vision_end|>"
-    "{% endif %}{% endfor %}{% endif %}<|im_end|>"
-)
-_CHAT = (
-    "{% for m in messages %}<|im_start|>{{ m['role'] + '\n' }}{% if m['role'] == 'assistant' %}"
-    f"{{% generation %}}{_CONTENT}{{% endgeneration %}}{{% else %}}{_CONTENT}"
-    "{% endif %}{% endfor %}{% if add_generation_prompt %}<|im_start|>{{ 'assistant\n' }}{% endif %}"
-)
 _MAX_PARAMETERS = 20_000_000
 
 
 def build_model(reporter: Reporter, spec: dict[str, Any]) -> tuple[Any, Any]:
     """The model in float32 with plain attention, which serves as the reference, and its tokenizer."""
-    tokenizer = _build_tokenizer()
+    tokenizer = build_tokenizer(reporter, spec)
     try:
         model = _instantiate(spec, spec["model"], tokenizer)
     except Exception as error:  # any fault here comes from shrinking, so it is not the user's
@@ -50,10 +36,12 @@ def build_model(reporter: Reporter, spec: dict[str, Any]) -> tuple[Any, Any]:
             weight.data *= 3
         elif spec["idle_expert"] and re.search(r"\.(gate|router)\.weight", name):
             weight.data[-1] *= 0.1  # it is then seldom among the best
+    if spec["ends"][1:]:
+        model.generation_config.eos_token_id = spec["ends"]
     if spec["sampling"]:
         model.generation_config.update(**{**spec["sampling"], "do_sample": True})
     if spec["method"] == "grpo":  # makes completions end early, so that their lengths differ
-        model.get_output_embeddings().weight.data[tokenizer.eos_token_id] *= 10
+        model.get_output_embeddings().weight.data[spec["ends"][-1]] *= 10
     spec["balance"] *= hasattr(model.config.get_text_config(), "output_router_logits")
     if spec["balance"]:
         model.config.get_text_config().update(spec["balance_config"])
@@ -105,26 +93,10 @@ def takes_images(config: Any) -> bool:
     return hasattr(config, "vision_start_token_id")
 
 
-def _build_tokenizer() -> Any:
-    """One token for each byte."""
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    vocabulary = {token: number for number, token in enumerate(alphabet + _SPECIAL)}
-    inner = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
-    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    inner.decoder = tokenizers.decoders.ByteLevel()
-    inner.add_special_tokens(_SPECIAL)
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=inner,
-        eos_token=END,
-        pad_token=PAD,
-        chat_template=_CHAT,
-        model_input_names=["input_ids", "attention_mask"],
-    )
-
-
 def _instantiate(spec: dict[str, Any], given: dict[str, Any], tokenizer: Any) -> Any:
     config_class = transformers.CONFIG_MAPPING[given["model_type"]]
     ids = {key: tokenizer.convert_tokens_to_ids(token) for key, token in spec["shrink"]["tokens"].items()}
+    ids["eos_token_id"] = tokenizer.eos_token_id
     whole = config_class.from_dict(json.loads(json.dumps(given))).to_dict()
     config = config_class.from_dict(
         _shrink(json.loads(json.dumps(whole, default=str)), {**spec["shrink"], "tokens": ids})
@@ -190,4 +162,4 @@ def _write_processor(folder: str, config: Any) -> None:
         with open(os.path.join(folder, "preprocessor_config.json"), "w") as file:
             json.dump(settings, file)
         with open(os.path.join(folder, "chat_template.json"), "w") as file:
-            json.dump({"chat_template": _CHAT}, file)
+            json.dump({"chat_template": CHAT}, file)

@@ -15,13 +15,19 @@ class StepControl:
         self.rate = 0.0
 
     def begin(self, size: float, decay: float, limit: float) -> list[float]:
-        """The step subtracts `size` times the gradient, which is clipped at `limit`, and `decay` times the weights."""
+        """The step subtracts `size` times the gradient, which is clipped at `limit`, and a part of the weights.
+
+        That part is `decay` times the group's relative learning rate, and twice that if the job decays the group.
+        So one step shows, under any sharding, which rate and which decay each weight gets.
+        """
         groups, arguments = self.optimizer.param_groups, self.trainer.args
         self.scheduled = [(group["lr"], group["weight_decay"]) for group in groups]
         self.rate = size * self.spec["arguments"]["adam_epsilon"]
+        highest = max(group["lr"] for group in groups)
         for group in groups:
             share = group["weight_decay"] / arguments.weight_decay if arguments.weight_decay else 0
-            group.update(lr=self.rate, weight_decay=share * decay / self.rate)
+            part = decay * (1 + share) * (group["lr"] / highest if highest else 1)
+            group.update(lr=self.rate, weight_decay=float(part / self.rate))
         arguments.max_grad_norm = limit
         if self.trainer.is_deepspeed_enabled:  # it has copied the limit
             engine = self.trainer.model_wrapped

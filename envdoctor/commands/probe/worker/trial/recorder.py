@@ -21,7 +21,8 @@ from .model import list_weights, takes_images
 from .optimizer import StepControl
 from .recorded import EVALUATION
 from .rewards import score_examples
-from .samples import MASK_MARKER, REWARDS
+from .samples import REWARDS, score_constantly
+from .tokens import MASK_MARKER
 
 _OTHER_MODALITIES = r"vision|visual|audio|multi_modal"
 _WRAPPERS = re.compile(
@@ -67,10 +68,22 @@ class Recorder(transformers.TrainerCallback):  # type: ignore[misc]
         self._record_calls("compute_loss" if spec["generates"] else "training_step", False)
         self._record_calls("prediction_step", True)
         if spec["method"] == "grpo":
-            trainer.reward_funcs[:] = REWARDS
+            trainer.reward_funcs[:] = map(self._wrap_reward, REWARDS)
         if spec["masks_a_batch"]:
             marker = self.tokenizer.convert_tokens_to_ids(MASK_MARKER)
             trainer.data_collator = _MaskingCollator(trainer.data_collator, marker)
+
+    def _wrap_reward(self, reward: Any) -> Any:
+        """In one step, no reward differs within any group, as when a task is too easy or too hard."""
+
+        @functools.wraps(reward)
+        def score(completions: list[Any], **columns: Any) -> Any:
+            if self.step + 1 < self.spec["steps"]["constant"]:
+                return reward(completions, **columns)
+            self.log["is_constant"] = True
+            return score_constantly(reward.__name__, columns)
+
+        return score
 
     def _record_calls(self, name: str, evaluates: bool) -> None:
         method = getattr(self.trainer, name)

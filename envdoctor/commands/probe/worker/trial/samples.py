@@ -9,11 +9,11 @@ import re
 import string
 from typing import Any
 
-from .model import END, IMAGE, IMAGE_END, IMAGE_START, takes_images
+from .model import takes_images
+from .tokens import END, IMAGE, IMAGE_END, IMAGE_START, MASK_MARKER
 
 FILE = "data/samples.jsonl"
 EVALUATION_FILE = "data/evaluation.jsonl"
-MASK_MARKER = "~"  # every label of the micro-batch that contains it is masked
 UNDESIRABLE_MARKER = "!"  # in KTO's prompts
 # In GRPO's prompts. Real jobs have groups whose rewards are all equal, and rewards that do not apply.
 _CONSTANT_MARKER, _UNSCORED_MARKER = "=+=", "=-="
@@ -45,6 +45,16 @@ def reward_digits(completions: list[Any], **columns: Any) -> list[Any]:
 
 
 REWARDS = [reward_capitals, reward_digits]
+
+
+def score_constantly(name: str, columns: dict[str, Any]) -> list[float]:
+    """One score for each prompt, whatever its completion. Sums of these scores are not exact."""
+    asked = columns.get("prompts") or [
+        [m for m in each if m["role"] == "user"] for each in columns["messages"]
+    ]
+    return [
+        random.Random(name + re.sub(r"0x\w+", "", str(each))).randint(1, 99) / 100 for each in asked
+    ]  # images print addresses
 
 
 def write_samples(spec: dict[str, Any], tokenizer: Any, config: Any) -> list[dict[str, str]]:
