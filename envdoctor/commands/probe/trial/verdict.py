@@ -95,7 +95,7 @@ def _judge_trained(result: Table, spec: Table) -> Iterator[Fault]:
 
 
 def _judge_merged(result: Table, spec: Table) -> Iterator[Fault]:
-    if result["error"] > 0.2:
+    if result["error"] > 0.1:
         summary = "After the saved adapter is merged, the model differs from the trained one"
         detail = (
             f"What the adapter adds to the log-probabilities has a relative error of {result['error']:.2f}."
@@ -177,7 +177,8 @@ def _judge_engine(gaps: Table, spec: Table) -> Iterator[Fault]:
 
 
 def _judge_groups(result: Table, spec: Table) -> Iterator[Fault]:
-    groups, whole = result["groups"], result["whole"]
+    groups, whole, masks = result["groups"], result["whole"], result["wrong_masks"]
+    past_end = sum(trained > length > 0 for trained, length in masks)  # a chance pad token only shortens one
     if 2 * whole < groups:
         detail = f"Only {whole} of {groups} prompts had a whole group."
         yield Fault("trial-wrong-rollouts", "A prompt does not get num_generations completions", detail)
@@ -192,7 +193,7 @@ def _judge_groups(result: Table, spec: Table) -> Iterator[Fault]:
         summary = "Groups whose rewards are all equal get advantages"
         detail = f"In a step in which no reward differed within a group, one was {result['constant_advantage']:.2g}."
         yield Fault("trial-wrong-rollouts", summary, detail, "warning")
-    elif len(masks := result["wrong_masks"]) > groups * spec["group"] / 10:
+    elif past_end > 1 or len(masks) > groups * spec["group"] / 10:
         summary = "The loss does not cover each completion up to its end token"
         detail = f"It happens in {len(masks)} completions. In one, it covers {masks[0][0]} of {masks[0][1]} tokens."
         yield Fault("trial-wrong-rollouts", summary, detail, "warning")
