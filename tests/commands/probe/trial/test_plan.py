@@ -163,6 +163,7 @@ def test_fsdp_from_accelerate_goes_through_its_variables(plan):
     made = plan("accelerate launch --config_file a.yaml -m trl.scripts.sft", {"a.yaml": config})
     env = build_spec(made, (), True)["env"]
     assert (env["ACCELERATE_USE_FSDP"], env["FSDP_VERSION"], "Big" in env.values()) == ("true", "2", False)
+    assert "| fsdp_transformer_layer_cls_to_wrap: the trial does not copy" in gaps(made)
 
 
 def test_every_switch_changes_the_copy(plan):
