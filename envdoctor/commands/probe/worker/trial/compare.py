@@ -194,9 +194,9 @@ def _measure_clipping(run: RecordedRun, step: int) -> dict[str, Any]:
 
 def _measure_decay(run: RecordedRun, spec: dict[str, Any]) -> dict[str, Any]:
     """How far the matrices of each part shrink. Trainers differ in whether they decay biases and norms."""
-    if not run.read_change(3).any():  # some releases skip a short step
-        return {}
     step = spec["steps"]["decayed"]
+    if step not in run.steps or not run.read_change(3).any():  # some releases skip a short step
+        return {}
     before, after = run.read_weights(step - 1), run.read_weights(step)
     matrices = [name for name in run.list_trained() if before[name].dim() > 1 and before[name].any()]
     matrices = [name for name in matrices if ".default." in name] or matrices  # not a reference's adapter
