@@ -8,15 +8,12 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 from envdoctor.inputs.code.files import PythonFile
 from envdoctor.inputs.code.scanner import FileScan
-from envdoctor.model.code import CodeUse, Symbol
+from envdoctor.knowledge.loader import load_matrix
+from envdoctor.model.code import CodeUse
 
-_ARGUMENTS = re.compile(r"transformers\..*TrainingArguments|trl\..*(?<!Model)Config")
-_TRAINER = re.compile(r"(transformers|trl)\..*Trainer")
+_CLASSES = load_matrix().section("parts")["training_classes"]
+_TRAINER, _ARGUMENTS = re.compile(_CLASSES["trainer"]), re.compile(_CLASSES["arguments"])
 _METHOD = re.compile(r"(?<![a-z])(sft|dpo|grpo|ppo|kto|orpo|reward)(?![a-z])")
-
-
-def is_training_class(target: Symbol) -> bool:
-    return bool(_TRAINER.fullmatch(target.dotted) or _ARGUMENTS.fullmatch(target.dotted))
 
 
 def select_by_method(

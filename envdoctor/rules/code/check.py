@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 
 from envdoctor.analysis.api.compatibility import ApiChecker, applies_to
-from envdoctor.inputs.code.trainers import is_training_class
 from envdoctor.knowledge.api_index import list_indexed_packages
-from envdoctor.knowledge.loader import Matrix
+from envdoctor.knowledge.loader import Matrix, load_matrix
 from envdoctor.model.code import Code, CodeMismatch, CodeUse, FailingUse
 from envdoctor.model.facts import Facts, Observation, Unchecked
 from envdoctor.model.findings import SEVERITIES, least_severe
@@ -47,9 +47,9 @@ def _may_be_reached(use: CodeUse, mismatch: CodeMismatch, facts: Facts, checker:
     """The authors ran the README's job. So a doubtful line fails there only if a later release broke that line."""
     if use.reach in ("unreached", "unpaired") or not mismatch.is_certain:
         return False
-    if use.is_sure or (
-        use.kind == "keyword" and is_training_class(use.target)
-    ):  # as for one of several stages
+    classes = load_matrix().section("parts")["training_classes"].values() if use.kind == "keyword" else ()
+    # A repository often has a condition that selects one of its stages, and its authors may not have run them all.
+    if use.is_sure or any(re.fullmatch(each, use.target.dotted) for each in classes):
         return True
     name = list_indexed_packages()[mismatch.root]
     is_far = use.reach == "optional" and use.certainty != "always"
