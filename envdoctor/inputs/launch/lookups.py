@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 from envdoctor.analysis.api.syntax import last_name
 from envdoctor.inputs.launch.job_builder import JobBuilder, Setting, flag_name
+from envdoctor.inputs.launch.python_module import PythonModule
 from envdoctor.model.keys import FLAG
 
 _CONVERSIONS = ("int", "float", "bool", "str", "dict")
@@ -17,19 +18,18 @@ _MAX_ALIASES = 4
 
 
 class Lookups:
-    """`aliases` has the names that are bound once, and `targets` the attributes and items that the file changes."""
-
-    def __init__(
-        self,
-        path: str,
-        calls: Sequence[ast.Call],
-        aliases: Mapping[str, ast.expr],
-        targets: Sequence[ast.expr],
-    ) -> None:
-        self._path, self._aliases = path, aliases
-        assigned = map(self._list_keys, targets)
-        removed = (call.args[0] for call in calls if last_name(call.func) == "pop" and call.args)
-        self._changed = {keys[-1] for keys in assigned if keys} | {_read_key(each) for each in removed}
+    def __init__(self, module: PythonModule) -> None:
+        self._path, self._aliases, calls = module.path, module.aliases, module.calls
+        members = [each for each in module.nodes if isinstance(each, ast.Attribute | ast.Subscript)]
+        assigned = (self._list_keys(each) for each in members if not isinstance(each.ctx, ast.Load))
+        removed = [call.args[0] for call in calls if last_name(call.func) == "pop" and call.args]
+        removed += (
+            each.slice
+            for each in members
+            if isinstance(each, ast.Subscript) and isinstance(each.ctx, ast.Del)
+        )
+        self._changed = {keys[-1] for keys in assigned if keys} | set(map(_read_key, removed))
+        self._may_remove_any = any(isinstance(each, ast.Name) for each in removed)
         self._options: dict[str, tuple[list[str], Setting | None]] = {}
         for call in (call for call in calls if last_name(call.func) == "add_argument"):
             for name, spellings, default in self._read_option(call):
@@ -115,7 +115,7 @@ class Lookups:
 
     def list_section(self, node: ast.expr, command: JobBuilder) -> dict[str, Setting]:
         """What `**cfg["train"]` unpacks."""
-        name = self._find_name(self._list_keys(node), command.flags)
+        name = None if self._may_remove_any else self._find_name(self._list_keys(node), command.flags)
         return {
             key: each
             for full, each in command.flags.items()

@@ -1,13 +1,10 @@
-"""The arguments of trainer configs and to vllm's LLM, and the variables that a Python file sets."""
+"""The jobs of a Python file: one for each trainer config or engine that it builds."""
 
 from __future__ import annotations
 
 import ast
 import functools
 import re
-import warnings
-from collections import Counter
-from collections.abc import Iterator
 
 from envdoctor.errors import InputError
 from envdoctor.inputs.launch import may_launch
@@ -21,6 +18,7 @@ from envdoctor.inputs.launch.programs import (
     normalise_method,
     put_program,
 )
+from envdoctor.inputs.launch.python_module import PythonModule
 from envdoctor.inputs.launch.sharding import SHARDING
 from envdoctor.inputs.shell.files import ScriptFiles
 from envdoctor.inputs.shell.state import SOME_TEXT
@@ -60,14 +58,13 @@ def read_started_python_jobs(path: str, text: str, outer: JobBuilder, files: Scr
     jobs: list[JobBuilder] = []
     if is_worth_parsing:
         try:
-            module = _parse(text, path)
+            reader = _parse(text, path)
         except InputError as error:
             files.unchecked.append(Unchecked(path, str(error)))
         else:
-            module.apply_default_recipe(outer, files)
-            module.set_variables(outer)
-            jobs = module.list_jobs(outer)
-            module.replace_parsed_flags(outer)
+            reader.apply_default_recipe(outer, files)
+            jobs = reader.list_jobs(outer)
+            reader.replace_parsed_flags(outer)
     has_loop = bool(jobs and re.search(_LOOP, text))
     if jobs and (any(job.get(Key.LAUNCH_ROLE) == "trainer" for job in jobs) or not (methods or has_loop)):
         return jobs
@@ -96,174 +93,69 @@ def _skim(text: str) -> tuple[list[Framework], list[str], bool]:
 
 
 @functools.lru_cache(maxsize=_KEPT)
-def _parse(text: str, path: str) -> _Module:
-    return _Module(text, path)
+def _parse(text: str, path: str) -> _JobReader:
+    return _JobReader(text, path)
 
 
-class _Module:
+class _JobReader:
     def __init__(self, text: str, path: str) -> None:
-        self.path = path
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                self.tree = ast.parse(text)
-        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-            raise InputError("not Python that can be parsed", path, getattr(error, "lineno", None)) from None
-        self.nodes = list(ast.walk(self.tree))
-        self.assignments = [
-            (target, node.value)
-            for node in self.nodes
-            if isinstance(node, ast.Assign)
-            for target in node.targets
-        ]
-        self.imported = dict(self._find_imports())
-        self.aliases = self._find_aliases()
-        self.calls = [node for node in self.nodes if isinstance(node, ast.Call)]
-        self.variables = list(self._find_variables())
+        self._module = module = PythonModule(text, path)
         classes = [program for each in load_frameworks().values() for program in each.config_classes]
         classes += [] if _skim(text)[0] else [_PLAIN_TRAINER]
-        calls = sorted(self.calls, key=lambda call: call.lineno)
+        calls = sorted(self._module.calls, key=lambda call: call.lineno)
         self.programs = [
             (call, found)
             for call in calls
-            if (found := match_program(self._resolve_name(call.func), classes))
+            if (found := match_program(self._module.resolve_name(call.func), classes))
         ]
         self.is_patched = any(
             re.search(rf"(?:from|import) {load_packages()[each.package].import_name}\b", text)
             for each in load_frameworks().values()
             if each.launch.replaces_configs
         )
-        # Lines under these may be meant for another version.
-        self.guarded = [
-            (node.lineno, node.end_lineno or 0)
-            for node in self.nodes
-            if isinstance(node, ast.Try)
-            or (
-                isinstance(node, ast.If) and getattr(getattr(node.test, "left", None), "id", "") != "__name__"
-            )
-        ]
-
-    @functools.cached_property
-    def lookups(self) -> Lookups:
-        stored = (ast.Attribute, ast.Subscript)
-        targets = [
-            each for each in self.nodes if isinstance(each, stored) and not isinstance(each.ctx, ast.Load)
-        ]
-        return Lookups(self.path, self.calls, self.aliases, targets)
+        self._lookups = Lookups(module)
 
     def apply_default_recipe(self, command: JobBuilder, files: ScriptFiles) -> None:
         for name in RECIPE_OPTIONS if command.flag(*RECIPE_OPTIONS) is None else ():
-            if (found := self.lookups.find_option(name, command)) and found.text.endswith(CONFIG_SUFFIXES):
+            if (found := self._lookups.find_option(name, command)) and found.text.endswith(CONFIG_SUFFIXES):
                 options = dict(command.flags)
                 apply_recipe(found, command, files)
                 command.flags.update(options)
 
-    def _find_aliases(self) -> dict[str, ast.expr]:
-        """The names that are bound once."""
-        bindings = Counter(
-            node.arg if isinstance(node, ast.arg) else node.id
-            for node in self.nodes
-            if isinstance(node, ast.arg) or (isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
-        )
-        return {
-            target.id: value
-            for target, value in self.assignments
-            if isinstance(target, ast.Name) and bindings[target.id] == 1
-        }
-
     def list_jobs(self, outer: JobBuilder) -> list[JobBuilder]:
+        """Also gives `outer` the variables that the file sets."""
+        for name, setting, overrides in self._module.variables:
+            if overrides or name not in outer.variables:
+                outer.variables[name] = setting
         return [self._build_job(call, program, outer) for call, program in self.programs]
 
     def replace_parsed_flags(self, job: JobBuilder) -> None:
         """An assignment to the arguments that the file's parser gave replaces the command's option."""
-        for target, value in self.assignments:
-            if isinstance(target, ast.Attribute) and self._resolve_name(target.value) == _PARSED_ARGUMENTS:
+        for target, value in self._module.assignments:
+            if (
+                isinstance(target, ast.Attribute)
+                and self._module.resolve_name(target.value) == _PARSED_ARGUMENTS
+            ):
                 job.flags.pop(target.attr, None)
-                for name, setting in self._read_settings(target.attr, value):
-                    job.flags[name] = setting._replace(text=SOME_TEXT) if self._is_guarded(value) else setting
-
-    def set_variables(self, job: JobBuilder) -> None:
-        for name, setting, overrides in self.variables:
-            if overrides or name not in job.variables:
-                job.variables[name] = setting
-
-    def _find_imports(self) -> Iterator[tuple[str, str]]:
-        for node in self.nodes:
-            if isinstance(node, ast.Import):
-                yield from ((alias.asname, alias.name) for alias in node.names if alias.asname)
-            elif isinstance(node, ast.ImportFrom) and not node.level:
-                yield from (
-                    (alias.asname or alias.name, f"{node.module}.{alias.name}") for alias in node.names
-                )
-
-    def _resolve_name(self, node: ast.expr) -> str:
-        parts: list[str] = []
-        while isinstance(node, ast.Attribute):
-            parts, node = [node.attr, *parts], node.value
-        return ".".join([self.imported.get(node.id, node.id), *parts]) if isinstance(node, ast.Name) else ""
-
-    def _read_setting(self, name: str, node: ast.expr) -> Setting:
-        bound = self.aliases.get(node.id) if isinstance(node, ast.Name) else None
-        value, text = bound if isinstance(bound, ast.Constant) else node, SOME_TEXT
-        if isinstance(value, ast.Constant):
-            text = str(value.value)
-        elif (dotted := self._resolve_name(value)).startswith("torch."):
-            text = dotted.removeprefix("torch.")
-        elif isinstance(value, ast.Dict):
-            text = "true"
-        elif isinstance(value, ast.List | ast.Tuple):
-            text = " ".join(self._read_setting(name, item).text for item in value.elts) or text
-        return Setting(f"{name}=", text, self.path, node.lineno)
+                for name, setting in self._module.read_settings(target.attr, value):
+                    job.flags[name] = (
+                        setting._replace(text=SOME_TEXT) if self._module.is_guarded(value) else setting
+                    )
 
     def _look_up(self, name: str, node: ast.expr, outer: JobBuilder) -> Setting:
-        node = self.lookups.choose(node, outer)
-        return self.lookups.find(node, outer) or self._read_setting(name, node)
-
-    def _read_settings(self, name: str, node: ast.expr) -> Iterator[tuple[str, Setting]]:
-        if not (isinstance(node, ast.Constant) and node.value is None):
-            yield name, self._read_setting(name, node)
-        if isinstance(node, ast.Dict):
-            for key, value in zip(node.keys, node.values, strict=True):
-                if isinstance(key, ast.Constant) and isinstance(key.value, str):
-                    yield from self._read_settings(f"{name}.{key.value}", value)
-
-    def _find_variables(self) -> Iterator[tuple[str, Setting, bool]]:
-        """With whether each overrides an inherited value. Only statements at the top level are sure to run."""
-        certain = {node.value for node in self.tree.body if isinstance(node, ast.Assign | ast.Expr)}
-        pairs: list[tuple[ast.expr | None, ast.expr, ast.expr]] = [
-            (target.slice, value, value)
-            for target, value in self.assignments
-            if isinstance(target, ast.Subscript) and self._resolve_name(target.value) == "os.environ"
-        ]
-        for call in self.calls:
-            name, given = self._resolve_name(call.func), call.args
-            if name == "os.environ.setdefault" and len(given) == 2:
-                pairs.append((given[0], given[1], call))
-            elif name == "os.environ.update" and given and isinstance(given[0], ast.Dict):
-                pairs += [
-                    (key, value, call) for key, value in zip(given[0].keys, given[0].values, strict=True)
-                ]
-        for key, value, statement in sorted(pairs, key=lambda pair: pair[1].lineno):
-            if isinstance(key, ast.Constant) and isinstance(key.value, str):
-                setting = self._read_setting(key.value, value)
-                overrides = getattr(getattr(statement, "func", None), "attr", "") != "setdefault"
-                yield (
-                    key.value,
-                    setting if statement in certain else setting._replace(text=SOME_TEXT),
-                    overrides,
-                )
+        node = self._lookups.choose(node, outer)
+        return self._lookups.find(node, outer) or self._module.read_setting(name, node)
 
     def _build_job(self, call: ast.Call, program: Program, outer: JobBuilder) -> JobBuilder:
         job = outer.copy()
-        job.origin = Location(self.path, call.lineno)
+        job.origin = Location(self._module.path, call.lineno)
         put_program(program, job)
         job.put(ScriptKey.CALL, True)
-        if self.is_patched or self._is_guarded(call):
+        if self.is_patched or self._module.is_guarded(call):
             job.put(ScriptKey.LENIENT, True)
         if self.is_patched:
             job.put(ScriptKey.CONFIG_REPLACED, True)
         job.flags, job.known_unset = {}, job.known_unset | {FLAG}
-        self.set_variables(job)
         arguments = [(keyword.arg, keyword.value) for keyword in call.keywords]
         if program.takes_model and call.args:
             arguments.append(("model", call.args[0]))
@@ -271,11 +163,11 @@ class _Module:
         for argument, value in arguments:
             if argument is None:
                 job.open_flags()
-                job.flags.update(self.lookups.list_section(value, outer))
+                job.flags.update(self._lookups.list_section(value, outer))
                 continue
-            chosen = self.lookups.choose(value, outer)
-            found = None if is_secret_name(argument) else self.lookups.find(chosen, outer)
-            job.flags.update({argument: found} if found else self._read_settings(argument, chosen))
+            chosen = self._lookups.choose(value, outer)
+            found = None if is_secret_name(argument) else self._lookups.find(chosen, outer)
+            job.flags.update({argument: found} if found else self._module.read_settings(argument, chosen))
             looked_up += [FLAG(argument)] if found or chosen is not value else []
         job.put(ScriptKey.FROM_CODE, " ".join(looked_up))
         self._apply_later_changes(call, job)
@@ -283,37 +175,38 @@ class _Module:
             self._apply_model_code(job, outer)
         return job
 
-    def _is_guarded(self, node: ast.expr) -> bool:
-        return any(first <= node.lineno <= last for first, last in self.guarded)
-
     def _apply_later_changes(self, call: ast.Call, job: JobBuilder) -> None:
-        holders = {self._resolve_name(target) for target, value in self.assignments if value is call}
-        for target, value in self.assignments:
-            if isinstance(target, ast.Attribute) and self._resolve_name(target.value) in holders:
-                job.flags[target.attr] = self._read_setting(target.attr, value)._replace(text=SOME_TEXT)
+        holders = {
+            self._module.resolve_name(target) for target, value in self._module.assignments if value is call
+        }
+        for target, value in self._module.assignments:
+            if isinstance(target, ast.Attribute) and self._module.resolve_name(target.value) in holders:
+                job.flags[target.attr] = self._module.read_setting(target.attr, value)._replace(
+                    text=SOME_TEXT
+                )
                 job.put(ScriptKey.CHANGED_LATER, True)
 
     def _apply_model_code(self, job: JobBuilder, outer: JobBuilder) -> None:
         loaders = []
-        for call in self.calls:
-            name = self._resolve_name(call.func)
+        for call in self._module.calls:
+            name = self._module.resolve_name(call.func)
             given = {keyword.arg: keyword.value for keyword in call.keywords}
             model = call.args[0] if call.args else given.get("model") or given.get("model_name")
             loads = name.endswith(".from_pretrained") and "Model" in name and "Classification" not in name
             trains = re.search(rf"\b{job.framework.launch.trainer_class or 'Trainer'}\b", name)
-            if (trains or name.endswith("LoraConfig")) and not self._is_guarded(call):
+            if (trains or name.endswith("LoraConfig")) and not self._module.is_guarded(call):
                 for argument in filter(None, given):
-                    settings = self._read_settings(argument, given[argument])
+                    settings = self._module.read_settings(argument, given[argument])
                     job.values.update({ARGUMENT(key): each.fact for key, each in settings})
             if model and (loads or trains):
                 setting = self._look_up("model", model, outer)
                 if setting.text != SOME_TEXT:
                     job.model = job.model or setting
             loaders += [call] if loads else []
-            if (key := _SETTING_OF_CALL.get(name.rpartition(".")[2])) and not self._is_guarded(call):
+            if (key := _SETTING_OF_CALL.get(name.rpartition(".")[2])) and not self._module.is_guarded(call):
                 job.put(key, True)
             adapter = given.get("peft_config")
-            if isinstance(adapter, ast.Call) and self._resolve_name(adapter.func).startswith("peft."):
+            if isinstance(adapter, ast.Call) and self._module.resolve_name(adapter.func).startswith("peft."):
                 job.put(Key.LAUNCH_PEFT, True)
         for option in _MODEL_OPTIONS:
             if found := self._read_model_option(option, loaders, outer):
@@ -330,5 +223,9 @@ class _Module:
         }
         for call, setting in found.items():
             is_shared = all(each in found and found[each].text == setting.text for each in loaders)
-            return setting if is_shared or not self._is_guarded(call) else setting._replace(text=SOME_TEXT)
+            return (
+                setting
+                if is_shared or not self._module.is_guarded(call)
+                else setting._replace(text=SOME_TEXT)
+            )
         return None

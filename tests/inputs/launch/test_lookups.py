@@ -120,6 +120,7 @@ def test_a_secret_is_not_taken_from_the_recipe():
     [
         ('**cfg["train"]', "", {"launch-option-missing": "error"}),
         ('**cfg["train"]', 'cfg["train"].pop("warmup_ratio")', {}),
+        ('**cfg["train"]', 'for key in OLD:\n    del cfg["train"][key]', {}),
         ('warmup_ratio=cfg["train"]["warmup_ratio"]', "", {"code-unexpected-keyword": "error"}),
     ],
 )
