@@ -15,7 +15,7 @@ from envdoctor.inputs.kinds import (
     is_requirement_like,
     may_install,
 )
-from envdoctor.inputs.python_version import add_wheel_python, find_python_version
+from envdoctor.inputs.python_version import add_wheel_python
 from envdoctor.inputs.requirements import (
     LogicalLine,
     RequirementsReader,
@@ -97,7 +97,7 @@ def _read_by_kind(document: Document, text: str, reader: RequirementsReader, pyt
     elif kind == "lock":
         from envdoctor.inputs.lockfiles import read_lock
 
-        stacks = read_lock(text, path, python or find_python_version(path))
+        stacks = read_lock(text, path, python)
     elif kind == "yaml" and is_conda_environment(text):
         from envdoctor.inputs.conda import read_environment
 

@@ -13,6 +13,7 @@ from envdoctor.errors import InputError
 from envdoctor.inputs.aliases import normalise_name
 from envdoctor.inputs.markers import USUAL_PYTHON, holds_on_linux
 from envdoctor.inputs.projects.poetry import convert_constraint
+from envdoctor.inputs.python_version import find_python_version
 from envdoctor.inputs.toml_text import Table, parse_toml, report_bad_structure
 from envdoctor.model.facts import Fact, Facts, Location, Package, Unchecked
 from envdoctor.model.keys import Key
@@ -57,7 +58,7 @@ class _Lock:
         lines = enumerate(text.split("\n"), 2)  # An entry's name is on the line after its header.
         self.lines = [number for number, line in lines if line.startswith(("[[package]]", "[[packages]]"))]
         allowed = document.get("requires-python") or document.get("metadata", {}).get("python-versions", "")
-        self.python = python or _choose_python(allowed)
+        self.python = python or _choose_python(allowed, find_python_version(path))
         manifest = document.get("manifest", {})
         overrides, excludes = manifest.get("overrides", []), manifest.get("excludes", [])
         scoped = [
@@ -193,6 +194,8 @@ class _Lock:
         overrides = name in self.redeclared or any(edge["name"] in self.overridden for edge in edges)
         # uv got the requirements of a source release by building it, and those may differ by machine.
         overrides |= self.is_graph and "sdist" in entry and "wheels" not in entry
+        # A wheel from an address may have other requirements than the release that it is named after.
+        overrides |= self.is_graph and "url" in entry["source"]
         url = _find_source_url(entry)
         origin = Location(self.path, line, f"{name}=={version}" if version else name)
         return Package(name, version, origin, url=url and redact_url(url), needs=() if overrides else None)
@@ -234,12 +237,14 @@ def _find_source_url(entry: Table) -> str | None:
     return None if url is None or source.get("type") == "legacy" or ".whl" in url else str(url)
 
 
-def _choose_python(requires_python: str) -> str:
+def _choose_python(requires_python: str, stated: str | None) -> str:
+    """`stated` may belong to an outer project, so it counts only if the lock allows it."""
     if exact := re.fullmatch(r"==\s*(3\.\d\d?\.\d\d?)", requires_python):
         return exact[1]
     try:
         allowed = SpecifierSet(",".join(convert_constraint(requires_python)))
     except InvalidSpecifier:
-        return USUAL_PYTHON
-    fitting = (python for python in _PYTHONS if f"{python}.0" in allowed or f"{python}.99" in allowed)
+        return stated or USUAL_PYTHON
+    pythons = (stated, *_PYTHONS) if stated else _PYTHONS
+    fitting = (python for python in pythons if f"{python}.0" in allowed or f"{python}.99" in allowed)
     return next(fitting, USUAL_PYTHON)

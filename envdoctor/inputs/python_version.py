@@ -25,6 +25,7 @@ _AT_LEAST = (
     r"(?i)python(?: version)?[ *`:|-]*(?=(?:>=|\u2265) *3|3\.\d+(?:\.\d+)?(?:\+|%2B| or (?!3)))\W*(3\.1[1-9])"
 )
 _COMMENTED_OUT = r"#[ \t]*(?:conda|mamba|micromamba) create [^\n]*"
+_OWN_STACK = r"(?m)^\s*- transformers\b"  # An environment with this is an alternative to the other lists.
 _READMES = ("README.md", "Readme.md", "readme.md")
 _SOURCES = (
     (".python-version", _PINNED),
@@ -45,6 +46,8 @@ def find_stated_python(folder: str, sources: tuple[tuple[str, str], ...] = _SOUR
     for each in _list_own_folders(folder):
         for name, pattern in sources:
             text = re.sub(_COMMENTED_OUT, "", reread_text(path := os.path.join(each, name)))
+            if name == "environment.yml" and re.search(_OWN_STACK, text):
+                continue
             if found := text and list(re.finditer(pattern, text)):
                 version, line = found[0][1], text.count("\n", 0, found[0].start()) + 1
                 is_single = all(match[1] == version for match in found)

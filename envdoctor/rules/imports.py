@@ -83,7 +83,7 @@ def check_imports(facts: Facts) -> Iterator[Observation]:
             tuple(map(missing.__getitem__, names)),
             doubt if unknown else "",
             fix=f"Add {format_list(names)} to the requirements.",
-            max_severity="error" if main and _is_whole(facts) and not unknown else "warning",
+            max_severity="error" if main and is_whole(facts) and not unknown else "warning",
         )
 
 
@@ -100,7 +100,7 @@ def _select_main(entries: Collection[str], failing: Collection[str], facts: Fact
     return main if 2 * len(main) >= len(scripts) else [path for path in main if path in launched]
 
 
-def _is_whole(facts: Facts) -> bool:
+def is_whole(facts: Facts) -> bool:
     """A file that no command installs may add to other packages. A framework from git may need more."""
     from_git = (one for one in facts.requirements if (one.url or "").startswith("git+"))
     return facts.completeness == "all" or (

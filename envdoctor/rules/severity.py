@@ -14,7 +14,7 @@ from envdoctor.model.script_keys import ScriptKey
 from envdoctor.rules.advice import advise
 from envdoctor.rules.builds import is_source_build
 from envdoctor.rules.context import Context
-from envdoctor.rules.imports import is_left_out, may_keep_old_setuptools
+from envdoctor.rules.imports import is_left_out, is_whole, may_keep_old_setuptools
 
 
 def max_severity_of(rule: Rule) -> Severity:
@@ -206,7 +206,9 @@ def _needs_unseen_setting(rule: Rule, context: Context) -> bool:
 
 def _is_surely_missing(name: str, rule: Rule, context: Context) -> bool:
     """No base image has the package, and it is not merely an extra that some example scripts need."""
-    starts_empty = Key.PYTHON_ENV in context.values or (context.facts.is_documented and name != "setuptools")
+    starts_empty = Key.PYTHON_ENV in context.values or (
+        context.facts.is_documented and name != "setuptools" and is_whole(context.facts)
+    )
     if starts_empty and is_left_out(name, context.facts):
         return True
     if not context.facts.jobs or name not in context.matrix.section("launch")["checks"]["never_preinstalled"]:

@@ -256,3 +256,65 @@ def test_a_framework_that_is_installed_by_another_page_may_bring_any_package(che
 def test_a_helper_is_missed_without_any_python_file(check, helper, severity):
     write({"run.sh": f"pip install ms-swift==4.6.0 {helper}\nswift sft --model Qwen/Qwen3.5-0.8B"})
     assert check(".").get("swift-needs-qwen-vl-utils") == severity
+
+
+LOCK = """version = 1
+requires-python = "{python}"
+[[package]]
+name = "app"
+source = {{ virtual = "." }}
+dependencies = [{{ name = "vllm" }}]
+[[package]]
+name = "vllm"
+version = "0.16.0"
+source = {{ {source} }}
+dependencies = [{{ name = "torch" }}]
+[[package]]
+name = "torch"
+version = "2.10.0"
+source = {{ registry = "https://index.example/simple" }}
+"""
+
+
+@pytest.mark.parametrize(("allowed", "python"), [("==3.13.*", "3.13"), (">=3.12", "3.14")])
+def test_a_lock_takes_an_outer_python_only_if_it_allows_it(allowed, python):
+    write({".python-version": "3.14", "inner/uv.lock": LOCK.format(python=allowed, source='registry = "x"')})
+    assert [each.text("python") for each in read_stacks(["inner/uv.lock"])] == [python]
+
+
+@pytest.mark.parametrize(("kind", "is_refused"), [("url", False), ("registry", True)])
+def test_a_locked_wheel_from_an_address_has_its_own_torch(check, kind, is_refused):
+    write({"uv.lock": LOCK.format(python=">=3.12", source=f'{kind} = "https://wheels.example/vllm.whl"')})
+    assert ("built-for-other-torch" in check("uv.lock")) == is_refused
+
+
+@pytest.mark.parametrize(("package", "python"), [("transformers", None), ("pip", "3.8")])
+def test_an_environment_with_its_own_stack_states_no_python_for_another_list(package, python):
+    write({"environment.yml": f"dependencies:\n  - python=3.8\n  - {package}\n"})
+    found = find_stated_python("")
+    assert (found and found.value) == python
+
+
+def test_a_build_backend_that_does_not_exist_is_an_error(check):
+    write(
+        {"pyproject.toml": f'{PROJECT}\n[build-system]\nbuild-backend = "setuptools.backends.legacy:build"'}
+    )
+    assert check(".")["invalid-requirement"] == "error"
+
+
+@pytest.mark.parametrize(
+    ("step", "severity"), [("pip install -r requirements-train.txt", "error"), ("", "warning")]
+)
+def test_a_list_that_no_command_installs_may_add_to_other_packages(check, step, severity):
+    script = (
+        'import transformers as t\na = {"report_to": "wandb"}\nt.Trainer(t.TrainingArguments(**a)).train()'
+    )
+    readme = "See requirements-train.txt." + block(step, "python train.py")
+    write(
+        {
+            "README.md": readme,
+            "requirements-train.txt": "torch\ntransformers\naccelerate",
+            "train.py": script,
+        }
+    )
+    assert check(".")["trainer-needs-wandb"] == severity

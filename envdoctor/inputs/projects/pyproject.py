@@ -32,6 +32,7 @@ class _Pyproject:
         self.path, self.lines, self.reader = path, lines, reader
         tools = document.get("tool", {})
         self.standard: Table = document.get("project", {})
+        self.backend: str = document.get("build-system", {}).get("build-backend", "")
         self.uv: Table = tools.get("uv", {})
         self.poetry: Table = tools.get("poetry", {})
         self.dynamic: Table = tools.get("setuptools", {}).get("dynamic", {})
@@ -59,6 +60,11 @@ class _Pyproject:
             for key in filter(_MISSPELT_DEPENDENCIES.fullmatch, self.standard):
                 origin = Location(self.path, self.lines.find("project", key))
                 base.append(self.reader.refuse(f"[project] has no key {key!r}; write dependencies", origin))
+        if self.backend.startswith("setuptools.backends"):
+            origin = Location(self.path, self.lines.find("build-system", "build-backend"))
+            base.append(
+                self.reader.refuse("setuptools has no such backend; write setuptools.build_meta", origin)
+            )
         for name, members in self.poetry.get("extras", {}).items():
             extras[name] = self.read_poetry_table(table, header, set(map(normalise_name, members)))
         for name, group in self.poetry.get("group", {}).items():
