@@ -318,3 +318,14 @@ def test_a_list_that_no_command_installs_may_add_to_other_packages(check, step, 
         }
     )
     assert check(".")["trainer-needs-wandb"] == severity
+
+
+def test_a_command_runs_on_the_pins_beside_its_program(check):
+    write(
+        {
+            "README.md": block("python dpo/train.py"),
+            "dpo/requirements.txt": "trl",
+            "dpo/train.py": OLD_KEYWORD,
+        }
+    )
+    assert check(".")["code-unexpected-keyword"] == "error"

@@ -63,7 +63,7 @@ def assign_jobs(
     serving = _group_by_folder(stacks)
     kinds_given: set[object] = set()
     for script in scripts:
-        enclosing = [each for folder in folders_above(script.path) for each in serving.get(folder, ())]
+        enclosing = _list_enclosing(script, serving)
         needed = {name for job in script.launch.jobs for name in _list_packages_run(job)}
         best = _select_best(enclosing, script, needed)
         if not best or _disagree(best, needed) or _is_outdated(script, best[0]):
@@ -85,6 +85,17 @@ def assign_jobs(
                 versions_seen.add(versions)
                 kinds_given.add((candidate.number, kind))
                 yield candidate.number, script
+
+
+def _list_enclosing(script: Document, serving: dict[str, list[Candidate]]) -> list[Candidate]:
+    """The stacks above the script or, if there are none, those that are above every program that it starts."""
+
+    def list_above(path: str) -> list[Candidate]:
+        return [each for folder in folders_above(path) for each in serving.get(folder, ())]
+
+    launches = script.launch.code.launches if script.launch.code else ()
+    first, *others = [list_above(each.path) for each in launches if each.path] or [[]]
+    return list_above(script.path) or [each for each in first if all(each in found for found in others)]
 
 
 def _group_by_folder(stacks: Sequence[tuple[Document, Facts]]) -> dict[str, list[Candidate]]:
