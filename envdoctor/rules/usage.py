@@ -182,12 +182,20 @@ class PartUsage:
             "\n".join(sorted(names.union(self._started or (), () if surely else self._imports)))
         )
 
+    def _select_names(self, part: str, at_import: bool, surely: bool) -> str:
+        """Without the classes that have a loop of their own in place of this part."""
+        names = self._list_names(at_import, surely)
+        for method, replaced in () if at_import else self._finder.tables["own_loop"].items():
+            if _holds_part(part, replaced) and _holds_part(names, method):
+                names = _compile_part(method.rpartition(".")[0]).sub("", names)
+        return names
+
     def _decide(self, part: str, at_import: bool) -> State:
         finder, root = self._finder, _get_root(part)
         if root not in finder.indexed:
             part = root
         sure = ("used_by", "imported_by") if at_import else ("used_by",)
-        if _holds(self._list_names(at_import, True), finder.list_users(part, *sure)):
+        if _holds(self._select_names(part, at_import, True), finder.list_users(part, *sure)):
             return "used"
         users = finder.list_users(part, *sure, "may_be_used_by")
         roots = set(map(_get_root, users))
@@ -197,7 +205,7 @@ class PartUsage:
             return "used"  # the job is not in sight, so the obvious use is assumed
         is_hidden = not self._hidden.isdisjoint({"*", *roots})
         may_be_started = not finder.installed.isdisjoint(users.intersection(finder.tables["frameworks"]))
-        is_named = _holds(self._list_names(at_import, False), users)
+        is_named = _holds(self._select_names(part, at_import, False), users)
         return "possible" if is_hidden or may_be_started or is_named else "unused"
 
     def _find_patch(self, names: Sequence[str]) -> str | None:

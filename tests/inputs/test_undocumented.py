@@ -329,3 +329,23 @@ def test_a_command_runs_on_the_pins_beside_its_program(check):
         }
     )
     assert check(".")["code-unexpected-keyword"] == "error"
+
+
+def test_a_notebook_that_the_readme_trains_with_counts_beside_its_steps(check):
+    readme = block("pip install -r requirements.txt") + "Open train.ipynb."
+    write(
+        {
+            "README.md": readme,
+            "requirements.txt": "trl",
+            "train.ipynb": make_notebook("!pip install trl", OLD_KEYWORD),
+        }
+    )
+    assert check(".")["code-unexpected-keyword"] == "error"
+
+
+@pytest.mark.parametrize(("flag", "has_trl"), [("", True), ("--frozen", False)])
+def test_uv_updates_a_lock_that_lacks_a_main_package(flag, has_trl):
+    lock = LOCK.format(python=">=3.12", source='registry = "x"')
+    write({"pyproject.toml": PROJECT, "uv.lock": lock, "setup.sh": f"uv sync {flag}"})
+    [stack] = read_stacks(["setup.sh"])
+    assert any(each.name == "trl" for each in stack.requirements) == has_trl

@@ -33,6 +33,8 @@ def judge(envdoctor, tmp_path):
         ("import transformers as t\nclass Mine(t.Seq2SeqTrainer): ...\nMine().train()", "error"),
         ("from trl import SFTTrainer\nSFTTrainer().train()", "error"),
         ("import swift\n" + LOOP, "error"),
+        ("from transformers.trainer import get_scheduler\nget_scheduler()\n" + LOOP, "note"),
+        ("from transformers.trainer import Trainer\nTrainer().train()", "error"),
         ("import transformers\ngetattr(transformers, name)().train()\n" + LOOP, "warning"),
         ("import importlib\nimportlib.import_module(name)\n" + LOOP, "warning"),
         ("from transformers import *\n" + LOOP, "warning"),
@@ -187,3 +189,10 @@ def test_the_parser_of_a_newer_trl_supplies_a_missing_type(judge, trl, script, e
     assert (
         judge("transformers-456-parallelism-config", pins, code * (script != "trl sft"), script) == expected
     )
+
+
+@pytest.mark.parametrize(("other", "expected"), [("", "note"), ("trl.RewardTrainer(m).train()", "error")])
+def test_the_old_ppo_trainer_has_a_loop_of_its_own(judge, other, expected):
+    pins = "trl==0.7.10\ntransformers==4.37.2\naccelerate==1.15.0\n"
+    code = f"import trl\ntrl.PPOTrainer(config, m).step(queries, responses, rewards)\n{other}"
+    assert judge("trainer-dispatch-batches", pins, code) == expected

@@ -349,7 +349,8 @@ class _Rater:
     def _is_apart(self, document: Document) -> bool:
         """The README has steps that do not install it. It is offered as another way, or only as a reference."""
         is_used = (
-            document.kind in ("guide", "script", "lock") or os.path.realpath(document.path) in self._used
+            document.kind in ("guide", "script", "lock", "notebook")
+            or os.path.realpath(document.path) in self._used
         )
         return self._has_steps and not is_used
 

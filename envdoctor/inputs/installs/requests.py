@@ -8,12 +8,11 @@ from collections.abc import Callable, Mapping
 from typing import Literal
 
 from envdoctor.errors import InputError
-from envdoctor.inputs.aliases import normalise_name
+from envdoctor.inputs.aliases import CORE_PACKAGES, normalise_name
 from envdoctor.inputs.installs.arguments import InstallerArguments
 from envdoctor.inputs.installs.settings import add_variables, read_flags, read_uv_pip_config
 from envdoctor.inputs.projects import PROJECT_FILES, expand_local_projects, list_project_files, read_project
 from envdoctor.inputs.projects.project import Project
-from envdoctor.inputs.python_version import find_python_version
 from envdoctor.inputs.requirements import (
     RequirementsReader,
     as_constraints,
@@ -26,7 +25,7 @@ from envdoctor.inputs.shell.files import ScriptFiles
 from envdoctor.inputs.shell.state import Word
 from envdoctor.inputs.text import read_text
 from envdoctor.knowledge.frameworks import load_packages
-from envdoctor.model.facts import Install, Location, Requirement
+from envdoctor.model.facts import Install, Location, Package, Requirement
 from envdoctor.redaction import redact
 
 Installer = Literal["", "pip", "uv", "poetry"]  # empty for a command such as `$PIP install`
@@ -86,6 +85,22 @@ class InstallRequest:
         requirements = (self.parse_word(word) for word in names)
         return Install(tuple(each for each in requirements if each.name), uninstall=True)
 
+    def _read_lock(
+        self, lock: str, asked: Install, chosen: list[str], python: str | None
+    ) -> list[Package] | None:
+        """None if uv would first update the lock, because it lacks one of the project's main packages."""
+        from envdoctor.inputs.lockfiles import read_locked_packages
+
+        packages = read_locked_packages(read_text(lock), lock, frozenset(chosen), python)
+        needed = CORE_PACKAGES.intersection(each.name for each in asked.requirements if not each.marker)
+        may_update = self.installer == "uv" and self.arguments.options.keys().isdisjoint(
+            ("--frozen", "--locked")
+        )
+        if may_update and needed.difference(asked.excluded, (each.name for each in packages)):
+            return None
+        self.reader.used.add(os.path.realpath(lock))
+        return packages
+
     def sync(self, environment: Mapping[str, Word], python: str | None) -> Install:
         """`uv sync` or `poetry install`."""
         folder = self.arguments.text("--project", "--directory") or "."
@@ -95,9 +110,9 @@ class InstallRequest:
             return self.read_project(folder)
         project = read_project(found, self.reader) if found else Project(folder)
         extras, groups = self.list_extras(project), self.list_synced_groups(project)
-        if lock is None:
-            own = project.settings.installer in ("", self.installer)
-            install = project.install(extras, groups, "" if own else self.installer)
+        own = project.settings.installer in ("", self.installer)
+        install = project.install(extras, groups, "" if own else self.installer)
+        if lock is None or (packages := self._read_lock(lock, install, extras + groups, python)) is None:
             install = combine_installs([install, project.itself(self.origin, found or ".")])
             if self.installer == "uv":
                 flags = add_variables(self.arguments, environment, "uv")
@@ -107,10 +122,6 @@ class InstallRequest:
             return install._replace(
                 installer=self.installer, torch_backend=""
             )  # only `uv pip` has that option
-        from envdoctor.inputs.lockfiles import read_locked_packages
-
-        self.reader.used.add(os.path.realpath(lock))
-        chosen, python = extras + groups, python or find_python_version(lock)
         requirements = tuple(
             Requirement(
                 package.name,
@@ -118,7 +129,7 @@ class InstallRequest:
                 url=package.url,
                 origin=package.origin,
             )
-            for package in read_locked_packages(read_text(lock), lock, frozenset(chosen), python)
+            for package in packages
             if (package.url or package.version)
             and package.name not in self.list_chosen("--no-install-package")
         )
