@@ -43,7 +43,9 @@ def can_edit(location: Location, name: str) -> bool:
         return find_entry(text, location.line, name) is not None
     from envdoctor.editing.words import find_word
 
-    return find_word(line, name) is not None
+    is_continued = "\n".join(text.split("\n")[: location.line - 1]).rstrip().endswith("\\")
+    is_prose = classify_name(location.path) == "guide" and not (is_continued or may_install(line))
+    return not is_prose and find_word(line, name) is not None
 
 
 def edit_files(moves: Iterable[Move]) -> dict[str, EditedFile]:

@@ -312,10 +312,8 @@ class Planner:
             pair = self._check(number, {})[1], self._check(number, self._moves)[1]
             fixes |= {(finding.rule, finding.message): None for finding in list_fixed(*pair)}
             adds |= {_identify(finding): finding for finding in list_added(*pair)}
-            lost, had = (
-                self._lost.get(self._make_state(number, self._moves), ()),
-                self._check(number, {})[0].packages,
-            )
+            lost = self._lost.get(self._make_state(number, self._moves), ())
+            had = self._check(number, {})[0].packages
             adds |= {finding: finding for finding in lost if finding.subjects[0] in had}
             moves |= self._list_moves(number)
         plan, stack = FixPlan(fixes=tuple(fixes), adds=tuple(adds.values())), self._stacks[numbers[0]]

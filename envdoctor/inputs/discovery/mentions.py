@@ -31,6 +31,8 @@ class Mentions:
         self._by_name: dict[str, list[str]] = {}
         for path in files:
             self._by_name.setdefault(os.path.basename(path), []).append(path)
+        # Authors rename a file, or a service does, and the page keeps the old hyphens and capitals.
+        self._by_simple_name = {_simplify(name): name for name in sorted(self._by_name)}
 
     def find_files(self, text: str, folder: str) -> set[str]:
         """`folder` holds the text. A name may have a placeholder, or may be a module after `-m`."""
@@ -51,23 +53,18 @@ class Mentions:
         *parents, base = name.split("/")
         if not re.search(r"\w", "".join(parents) + base.rpartition(".")[0] if "." in base else base):
             return []  # `*.sh` names no particular file
-        bases = fnmatch.filter(self._by_name, base) if "*" in base else [self._correct(base)]
+        base = base if base in self._by_name else self._by_simple_name.get(_simplify(base), base)
+        bases = fnmatch.filter(self._by_name, base) if "*" in base else [base]
         ranks = {}
         for path in (path for each in bases for path in self._by_name.get(each, ())):
             own = path.split("/")[:-1]
             alike = [*map(fnmatch.fnmatchcase, reversed(own), reversed(parents)), False].index(False)
             start = "/" + "/".join(own[: len(own) - alike])
             is_entered = any(os.path.normpath(f"/{each}").endswith(start) for each in starts)
-            if alike or not (parents and own) or ("*" not in base and len(self._by_name[bases[0]]) == 1):
+            if alike or not (parents and own) or ("*" not in base and len(self._by_name[base]) == 1):
                 ranks[path] = alike, path.startswith(folder), is_entered, start == f"/{folder}", -len(own)
         best = max(ranks.values(), default=None)
         return [path for path, rank in ranks.items() if rank == best]
-
-    def _correct(self, base: str) -> str:
-        """Authors rename a file, or a service does, and the page keeps the old hyphens and capitals."""
-        if base in self._by_name:
-            return base
-        return next((each for each in self._by_name if _simplify(each) == _simplify(base)), base)
 
     def find_linked(self, text: str, folder: str) -> Iterator[str]:
         """The pages and folders that the text links to, quotes or enters."""

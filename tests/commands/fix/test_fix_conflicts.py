@@ -154,3 +154,13 @@ def test_an_entry_for_several_faults_has_no_advice_that_fixes_only_one(envdoctor
 def test_two_changes_of_one_package_name_their_lines():
     moves = [Move("torchao", f"==0.{n}.0", location=Location("setup.sh", n), after="trl") for n in (17, 18)]
     assert [row.split()[-1] for row in format_moves(moves)] == ["setup.sh:17", "setup.sh:18"]
+
+
+@pytest.mark.parametrize(
+    ("steps", "is_edited"),
+    [("- trl==0.15.1\n- vllm 0.7.3", False), ("```sh\npip install trl==0.15.1 \\\n  vllm==0.7.3\n```", True)],
+)
+def test_only_the_commands_of_a_readme_are_edited(envdoctor, steps, is_edited):
+    Path("README.md").write_text(text := f"## Requirements\n{steps}\n")
+    assert envdoctor("check", ".", "--fix").status == (0 if is_edited else 1)
+    assert (Path("README.md").read_text() != text) == is_edited
