@@ -77,7 +77,10 @@ def _name_on_index(name: str, build: str, matrix: Matrix) -> str:
 
 def _parse(text: str, origin: Location) -> Requirement | None:
     """pip reads some of the text around a list, such as EOF, as a requirement."""
-    return parse_line(text, origin).requirement if _is_valid(text) else None
+    try:
+        return parse_line(text, origin).requirement
+    except InputError:
+        return None
 
 
 def _is_valid(text: str) -> bool:

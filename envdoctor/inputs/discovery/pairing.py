@@ -93,9 +93,11 @@ def _list_enclosing(script: Document, serving: dict[str, list[Candidate]]) -> li
     def list_above(path: str) -> list[Candidate]:
         return [each for folder in folders_above(path) for each in serving.get(folder, ())]
 
+    if above := list_above(script.path):
+        return above
     launches = script.launch.code.launches if script.launch.code else ()
     first, *others = [list_above(each.path) for each in launches if each.path] or [[]]
-    return list_above(script.path) or [each for each in first if all(each in found for found in others)]
+    return [each for each in first if all(each in found for found in others)]
 
 
 def _group_by_folder(stacks: Sequence[tuple[Document, Facts]]) -> dict[str, list[Candidate]]:

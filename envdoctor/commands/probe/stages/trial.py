@@ -89,9 +89,8 @@ class _JobTrial:
 
     async def _leave_out_unknown(self, attempt: TrialAttempt, verdict: Verdict, resumes: bool) -> Verdict:
         """A setting that the reference does not know may be meant to change the result."""
-        unknown = [
-            key for key in plans.list_unknown(self.plan) if key not in self._list_refused(attempt) + self.off
-        ]
+        left_out = self._list_refused(attempt) + self.off
+        unknown = [key for key in plans.list_unknown(self.plan) if key not in left_out]
         names = ", ".join(key.partition(".")[2] for key in unknown)
         if not unknown:
             return verdict

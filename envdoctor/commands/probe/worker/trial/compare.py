@@ -153,9 +153,8 @@ def _compare_merged(folder: str, live: dict[str, Any], reference: Reference) -> 
         return logits.log_softmax(-1).gather(1, sequence.ids[1:, None])[:, 0]
 
     initial, trained = reference.score(reference.base, sequence), score(adapted)
-    with contextlib.suppress(
-        SkippedError
-    ):  # for an adapter that the reference does not know, peft's output counts
+    # For an adapter that the reference does not know, peft's output counts.
+    with contextlib.suppress(SkippedError):
         trained = reference.score(reference.merge_adapter(live), sequence)
     adapted.merge_and_unload().save_pretrained("merged")
     merged = score(load_reference(type(reference.model), "merged"))
